@@ -42,15 +42,16 @@ find_package(Threads REQUIRED)
 include(cmake/llvm.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     src/ir/*.cpp src/passes/*.cpp src/runtime/*.cpp src/cpu/*.cpp src/pjrt/*.cpp)
+     src/support/*.cpp src/ir/*.cpp src/passes/*.cpp src/backend/*.cpp src/cpu/*.cpp src/pjrt/*.cpp)
 add_library(quickmatch_core STATIC ${core_sources})
 target_include_directories(quickmatch_core PUBLIC src)
 target_link_libraries(quickmatch_core PUBLIC static_llvm Threads::Threads ${CMAKE_DL_LIBS})
 
 find_package(GTest QUIET)
 if(TARGET GTest::gmock)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(core_tests ${test_sources})
+  target_include_directories(core_tests PRIVATE tests/cpp)
   target_compile_options(core_tests PRIVATE $<$<CONFIG:Release>:-O1>)
   target_link_libraries(core_tests PRIVATE quickmatch_core GTest::gmock GTest::gtest_main)
   # The PJRT tests look for XLA's CPU plugin among Python's packages. It has no sanitizers.
@@ -59,13 +60,14 @@ if(TARGET GTest::gmock)
                             "import sysconfig; print(sysconfig.get_path('platlib'), end='')"
                     OUTPUT_VARIABLE python_packages)
   endif()
-  set_property(SOURCE tests/core/pjrt_test.cpp PROPERTY
+  set_property(SOURCE tests/cpp/pjrt/backend_test.cpp PROPERTY
                COMPILE_DEFINITIONS PYTHON_PACKAGES="${python_packages}")
 endif()
 
 if(QUICKMATCH_PYTHON)
   include(cmake/torch.cmake)
-  file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS src/bridge/*.cpp)
+  file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS
+       src/lowerings/*.cpp src/lazy/*.cpp src/bridge/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${bridge_sources})
   target_link_libraries(_C PRIVATE quickmatch_core libtorch)
   if(SKBUILD)

@@ -23,6 +23,7 @@ GROUPS = [
     ("gtest/gtest.h",),
     ("llvm/ADT/ArrayRef.h", "llvm/ADT/STLExtras.h"),
 ]
+ROOTS = (Path("src"), Path("tests/cpp"))  # of the project's own includes
 NO_OPENMP = "-fno-openmp"  # Clang has no omp.h unless its own OpenMP is installed
 
 
@@ -31,7 +32,7 @@ def library_headers(file: Path) -> frozenset[str]:
     text = file.read_text()
     found = set(re.findall(r"^#include <(.*)>", text, re.MULTILINE))
     for name in re.findall(r'^#include "(.*)"', text, re.MULTILINE):
-        found |= library_headers(file.parent / name if "/" not in name else Path("src", name))
+        found |= library_headers(next(filter(Path.exists, (root / name for root in ROOTS))))
     return frozenset(found)
 
 

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "cpu/codegen/jit.h"
+#include "cpu/jit/jit.h"
 #include "cpu/pipeline.h"
-#include "cpu/runtime/allocator.h"
 #include "cpu/runtime/buffer.h"
 #include "cpu/runtime/executable.h"
+#include "support/allocator.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -4,8 +4,8 @@
 #include <functional>
 #include <memory>
 
-#include "cpu/codegen/target.h"
-#include "runtime/backend.h"
+#include "backend/backend.h"
+#include "cpu/target/target.h"
 
 namespace quickmatch::cpu {
 

@@ -1,13 +1,13 @@
 #include "cpu/pipeline.h"
 
 #include "cpu/decompose/decompose.h"
-#include "cpu/freeze_weights.h"
 #include "cpu/fusion/form_nests.h"
 #include "cpu/fusion/merge_nests.h"
 #include "cpu/fusion/overlap_nests.h"
 #include "cpu/fusion/stage_nests.h"
-#include "cpu/journal_edits.h"
-#include "cpu/memory_plan.h"
+#include "cpu/memory/plan_memory.h"
+#include "cpu/memory/prepack_weights.h"
+#include "cpu/memory/undo_log.h"
 #include "cpu/schedule/schedule.h"
 #include "passes/pipeline.h"
 

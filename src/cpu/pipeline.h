@@ -1,8 +1,8 @@
 // The CPU compiler, from a graph to a program that only lacks its machine code.
 #pragma once
 
-#include "cpu/machine.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
+#include "cpu/target/machine.h"
 #include "ir/graph.h"
 
 namespace quickmatch::cpu {

@@ -8,9 +8,9 @@
 #include <limits>
 #include <numeric>
 
-#include "ir/errors.h"
 #include "ir/number.h"
 #include "ir/verifier.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

@@ -2,7 +2,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include "ir/builder.h"
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "ir/builder.h"
-#include "ir/errors.h"
 #include "ir/verifier.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <iterator>
 
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

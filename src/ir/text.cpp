@@ -8,9 +8,9 @@
 #include <sstream>
 #include <unordered_map>
 
-#include "ir/errors.h"
 #include "ir/number.h"
 #include "ir/verifier.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

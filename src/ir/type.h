@@ -8,7 +8,7 @@
 #include <iosfwd>
 #include <string_view>
 
-#include "ir/short_vector.h"
+#include "support/short_vector.h"
 
 namespace quickmatch {
 

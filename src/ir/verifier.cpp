@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "ir/builder.h"
-#include "ir/errors.h"
 #include "ir/number.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

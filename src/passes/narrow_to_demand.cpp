@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "ir/errors.h"
 #include "passes/dead_code.h"
 #include "passes/rewrite.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

@@ -2,13 +2,13 @@
 
 #include <atomic>
 
-#include "ir/errors.h"
 #include "ir/verifier.h"
 #include "passes/common_subexpressions.h"
 #include "passes/dead_code.h"
 #include "passes/narrow_to_demand.h"
 #include "passes/simplify.h"
 #include "passes/stack_summed_products.h"
+#include "support/errors.h"
 
 namespace quickmatch {
 namespace {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/backend.h"
+#include "backend/backend.h"
 
 namespace quickmatch::pjrt {
 

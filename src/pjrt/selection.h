@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "ir/errors.h"
 #include "pjrt/backend.h"
+#include "support/errors.h"
 
 namespace quickmatch::pjrt {
 

@@ -1,9 +1,9 @@
 #include "pjrt/text.h"
 
-#include "ir/errors.h"
 #include "pjrt/text/decompose.h"
 #include "pjrt/text/translate.h"
 #include "pjrt/text/writers.h"
+#include "support/errors.h"
 
 namespace quickmatch::pjrt {
 namespace {

@@ -6,11 +6,11 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "bridge/bindings.h"
+#include "bridge/device/process.h"
 #include "bridge/distributed/collective.h"
 #include "bridge/distributed/record_collective.h"
-#include "bridge/process.h"
-#include "bridge/recovery.h"
+#include "bridge/python/bindings.h"
+#include "lazy/recovery.h"
 
 namespace quickmatch::bridge {
 namespace {

@@ -5,13 +5,13 @@
 #include <llvm/ADT/StringSet.h>
 #include <llvm/Support/xxhash.h>
 
-#include "bridge/cuts.h"
+#include "backend/metrics.h"
+#include "bridge/device/kernel_library.h"
+#include "bridge/device/process.h"
+#include "bridge/device/tensors.h"
 #include "bridge/distributed/record_collective.h"
-#include "bridge/kernel_library.h"
-#include "bridge/process.h"
-#include "bridge/tensors.h"
-#include "cpu/runtime/allocator.h"
-#include "runtime/metrics.h"
+#include "lazy/flush_policy.h"
+#include "support/allocator.h"
 
 namespace quickmatch::bridge {
 

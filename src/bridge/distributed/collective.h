@@ -2,7 +2,7 @@
 // each of its collectives is issued exactly once, in order. Nothing here needs PyTorch's headers.
 #pragma once
 
-#include "bridge/trace.h"
+#include "lazy/trace.h"
 
 namespace quickmatch::bridge {
 

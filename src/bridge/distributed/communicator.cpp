@@ -12,11 +12,11 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "bridge/plain_dispatch.h"
-#include "bridge/process.h"
-#include "cpu/runtime/allocator.h"
-#include "runtime/backend.h"
-#include "runtime/metrics.h"
+#include "backend/backend.h"
+#include "backend/metrics.h"
+#include "bridge/device/process.h"
+#include "bridge/dispatch/plain_dispatch.h"
+#include "support/allocator.h"
 
 namespace quickmatch::bridge {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <thread>
 
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch::bridge {
 namespace {

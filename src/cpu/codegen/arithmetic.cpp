@@ -2,7 +2,7 @@
 
 #include "cpu/codegen/elementary.h"
 #include "cpu/codegen/lanes.h"
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch::cpu {
 namespace {

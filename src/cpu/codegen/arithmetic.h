@@ -5,7 +5,7 @@
 
 #include <llvm/IR/IRBuilder.h>
 
-#include "cpu/codegen/target.h"
+#include "cpu/target/target.h"
 #include "ir/op.h"
 
 namespace quickmatch::cpu {

@@ -1,8 +1,8 @@
 // The one emitter. It knows nests and schedules, and no operator's name.
 #pragma once
 
-#include "cpu/codegen/target.h"
-#include "cpu/nest.h"
+#include "cpu/ir/nest.h"
+#include "cpu/target/target.h"
 
 namespace llvm {
 class Function;

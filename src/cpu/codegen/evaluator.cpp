@@ -6,7 +6,7 @@
 
 #include "cpu/codegen/arithmetic.h"
 #include "cpu/codegen/control_flow.h"
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch::cpu {
 

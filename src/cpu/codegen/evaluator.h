@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "cpu/codegen/frame.h"
-#include "cpu/codegen/target.h"
-#include "cpu/nest.h"
+#include "cpu/ir/nest.h"
+#include "cpu/target/target.h"
 
 namespace quickmatch::cpu {
 

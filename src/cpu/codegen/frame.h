@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/nest.h"
+#include "cpu/ir/nest.h"
 
 namespace quickmatch::cpu {
 

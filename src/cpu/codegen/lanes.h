@@ -5,7 +5,7 @@
 
 #include <concepts>
 
-#include "cpu/codegen/target.h"
+#include "cpu/target/target.h"
 
 namespace quickmatch::cpu {
 

@@ -7,7 +7,7 @@
 #include <bit>
 #include <numeric>
 
-#include "cpu/rounding.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/runtime/allocator.h"
+#include "support/allocator.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/decompose/reduction.h"
-#include "cpu/rounding.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

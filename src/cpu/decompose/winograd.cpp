@@ -5,7 +5,7 @@
 
 #include "cpu/decompose/reduction.h"
 #include "cpu/fusion/inlining.h"
-#include "cpu/rounding.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

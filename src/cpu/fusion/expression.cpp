@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ir/builder.h"
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "cpu/nest.h"
+#include "cpu/ir/nest.h"
 #include "ir/graph.h"
 
 namespace quickmatch::cpu {

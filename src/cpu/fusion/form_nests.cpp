@@ -8,7 +8,7 @@
 #include "cpu/fusion/expression.h"
 #include "cpu/fusion/inlining.h"
 #include "cpu/fusion/layout.h"
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // From the IR to loop nests.
 #pragma once
 
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
 #include "ir/graph.h"
 
 namespace quickmatch::cpu {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
 
 namespace quickmatch::cpu {
 

@@ -1,7 +1,7 @@
 // The second fusion choice: nests that walk the same points share one set of loops.
 #pragma once
 
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
 
 namespace quickmatch::cpu {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "cpu/rounding.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

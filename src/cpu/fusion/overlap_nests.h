@@ -1,8 +1,8 @@
 // Staging across a sliding window, at the price of computing a few lines twice.
 #pragma once
 
-#include "cpu/machine.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
+#include "cpu/target/machine.h"
 
 namespace quickmatch::cpu {
 

@@ -1,8 +1,8 @@
 // The third fusion choice: nests that share outer axes run tile by tile, as stages of one kernel.
 #pragma once
 
-#include "cpu/machine.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
+#include "cpu/target/machine.h"
 
 namespace quickmatch::cpu {
 

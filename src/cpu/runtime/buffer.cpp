@@ -4,8 +4,8 @@
 #include <atomic>
 #include <cstring>
 
-#include "cpu/rounding.h"
-#include "cpu/runtime/allocator.h"
+#include "support/allocator.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

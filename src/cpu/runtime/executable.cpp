@@ -7,13 +7,13 @@
 #include <chrono>
 #include <variant>
 
+#include "backend/settings.h"
 #include "cpu/codegen/emitter.h"
-#include "cpu/rounding.h"
-#include "cpu/runtime/allocator.h"
-#include "cpu/runtime/freezer.h"
 #include "cpu/runtime/launch.h"
+#include "cpu/runtime/prepacker.h"
 #include "cpu/runtime/profile.h"
-#include "runtime/settings.h"
+#include "support/allocator.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // Runs a planned program: a flat list of steps over memory that was laid out beforehand.
 #pragma once
 
-#include "cpu/codegen/jit.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
+#include "cpu/jit/jit.h"
 #include "cpu/runtime/buffer.h"
 
 namespace quickmatch::cpu {

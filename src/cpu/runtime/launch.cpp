@@ -4,8 +4,8 @@
 #include <atomic>
 #include <cstring>
 
-#include "cpu/machine.h"
-#include "cpu/rounding.h"
+#include "cpu/target/machine.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "cpu/backend.h"
 #include "cpu/codegen/frame.h"
-#include "cpu/codegen/jit.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
+#include "cpu/jit/jit.h"
 #include "cpu/runtime/run_state.h"
 
 namespace quickmatch::cpu {

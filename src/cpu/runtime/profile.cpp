@@ -6,7 +6,7 @@
 #include <bit>
 #include <fstream>
 
-#include "ir/errors.h"
+#include "support/errors.h"
 
 namespace quickmatch::cpu {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
 
 namespace quickmatch::cpu {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/nest.h"
+#include "cpu/ir/nest.h"
 #include "cpu/runtime/buffer.h"
 
 namespace quickmatch::cpu {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "cpu/rounding.h"
 #include "cpu/schedule/vectorize.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

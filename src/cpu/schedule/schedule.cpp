@@ -4,10 +4,10 @@
 #include <map>
 #include <tuple>
 
-#include "cpu/rounding.h"
 #include "cpu/schedule/packing.h"
 #include "cpu/schedule/tiling.h"
 #include "cpu/schedule/vectorize.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

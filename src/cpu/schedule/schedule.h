@@ -1,8 +1,8 @@
 // Decides how each kernel's loops run.
 #pragma once
 
-#include "cpu/machine.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
+#include "cpu/target/machine.h"
 
 namespace quickmatch::cpu {
 

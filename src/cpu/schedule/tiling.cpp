@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "cpu/rounding.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -1,9 +1,9 @@
 // The outer loops of a kernel: its grid, sized for the caches and for sharing among threads.
 #pragma once
 
-#include "cpu/machine.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
 #include "cpu/schedule/packing.h"
+#include "cpu/target/machine.h"
 
 namespace quickmatch::cpu {
 

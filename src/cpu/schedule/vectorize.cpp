@@ -7,7 +7,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "cpu/rounding.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // The inner loops of one nest: its vector axis, its register tile and the order of its axes.
 #pragma once
 
-#include "cpu/codegen/target.h"
-#include "cpu/program.h"
+#include "cpu/ir/program.h"
+#include "cpu/target/target.h"
 
 namespace quickmatch::cpu {
 

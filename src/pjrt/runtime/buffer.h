@@ -1,8 +1,8 @@
 // The PJRT back end's buffers.
 #pragma once
 
+#include "backend/backend.h"
 #include "pjrt/runtime/retyper.h"
-#include "runtime/backend.h"
 
 namespace quickmatch::pjrt {
 

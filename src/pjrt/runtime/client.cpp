@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <fstream>
 
+#include "backend/metrics.h"
+#include "backend/settings.h"
 #include "pjrt/runtime/compile_options.h"
 #include "pjrt/text/function.h"
-#include "runtime/metrics.h"
-#include "runtime/settings.h"
 
 namespace quickmatch::pjrt {
 namespace {

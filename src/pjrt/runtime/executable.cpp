@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/metrics.h"
 #include "pjrt/runtime/buffer.h"
-#include "runtime/metrics.h"
 
 namespace quickmatch::pjrt {
 namespace {

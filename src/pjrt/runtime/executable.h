@@ -1,9 +1,9 @@
 // Compiles a plan's programs, and runs its steps.
 #pragma once
 
+#include "backend/backend.h"
 #include "pjrt/plan.h"
 #include "pjrt/runtime/retyper.h"
-#include "runtime/backend.h"
 
 namespace quickmatch::pjrt {
 

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
-#include "runtime/backend.h"
+#include "backend/backend.h"
 
 namespace quickmatch::pjrt {
 namespace {

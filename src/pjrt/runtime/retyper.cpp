@@ -1,7 +1,7 @@
 #include "pjrt/runtime/retyper.h"
 
+#include "backend/metrics.h"
 #include "pjrt/text/writers.h"
-#include "runtime/metrics.h"
 
 namespace quickmatch::pjrt {
 namespace {

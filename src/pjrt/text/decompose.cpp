@@ -5,12 +5,12 @@
 #include <limits>
 #include <numbers>
 
-#include "ir/errors.h"
 #include "ir/number.h"
 #include "passes/dead_code.h"
 #include "passes/expand_attention.h"
 #include "passes/pipeline.h"
 #include "passes/rewrite.h"
+#include "support/errors.h"
 
 namespace quickmatch::pjrt {
 namespace {

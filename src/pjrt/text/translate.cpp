@@ -1,9 +1,9 @@
 #include "pjrt/text/translate.h"
 
-#include "ir/errors.h"
 #include "pjrt/text/assignment.h"
 #include "pjrt/text/convolution.h"
 #include "pjrt/text/windows.h"
+#include "support/errors.h"
 
 namespace quickmatch::pjrt {
 namespace {

@@ -2,8 +2,8 @@
 #include <bit>
 #include <cmath>
 
-#include "ir/errors.h"
 #include "pjrt/text/writers.h"
+#include "support/errors.h"
 
 namespace quickmatch::pjrt {
 namespace {

@@ -1,0 +1,91 @@
+// What a back end is: memory on a device, and a compiler whose executables run there.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ir/graph.h"
+#include "support/errors.h"
+
+namespace quickmatch {
+
+// A Check node met a false condition.
+class CheckFailed : public Error {
+ public:
+  explicit CheckFailed(int32_t origin) : Error("a check failed at run time"), origin(origin) {}
+  int32_t origin;
+};
+
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+// Bytes on a device. They never change: an update in place yields a new Buffer that takes over the
+// memory. So whatever a back end derives from them, such as packed weights, may live with the
+// Buffer. It keeps alive whatever it needs of its back end.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual int64_t size() const = 0;
+  // Where the host can read the bytes, or null if it must use `download`.
+  virtual const void* host_data() const = 0;
+  virtual void download(int64_t offset, int64_t bytes, void* destination) const = 0;
+};
+using BufferRef = std::shared_ptr<Buffer>;
+
+// The value of a Parameter: the bytes of `buffer` from `offset` on. For a donated parameter the
+// offset is zero, no other argument has that buffer, and nobody reads it after a successful run.
+struct Argument {
+  BufferRef buffer;
+  int64_t offset = 0;
+};
+
+// Told of each kernel or host call of a run, by a back end that can see them.
+class KernelObserver {
+ public:
+  virtual ~KernelObserver() = default;
+  // `origins` are those of the nodes that it computes and does not merely inline. `producers` are
+  // the positions, in this run, of the kernels whose results it uses.
+  virtual void begin(std::span<const int32_t> origins, std::span<const int32_t> producers) = 0;
+  virtual void end() = 0;
+};
+
+struct RunOptions {
+  // Called between steps, a few milliseconds apart at the most often. It may throw to stop the run.
+  std::function<void()> poll;
+  KernelObserver* observer = nullptr;
+};
+
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  // Returns a buffer of its own for each output. A run is a transaction: if it throws (CheckFailed,
+  // OutOfMemory, or whatever a host call or `poll` threw), every argument is as it was, donated or
+  // not. Any number of threads may run one executable at once, and a host call may start a run.
+  virtual std::vector<BufferRef> run(std::span<const Argument> arguments,
+                                     std::span<const int64_t> scalars,
+                                     const RunOptions& options) const = 0;
+
+  // Roughly how much host memory this object holds, for caches to bound themselves by.
+  virtual int64_t footprint() const = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual BufferRef upload(const void* data, const Type& type) = 0;
+  // Like `upload`, but may keep the memory, which nothing else writes, instead of copying it.
+  virtual BufferRef adopt(HostMemory data, const Type& type) = 0;
+  // Takes a graph straight from the builder, and runs the passes on it.
+  virtual std::shared_ptr<const Executable> compile(Graph graph) = 0;
+  // A run may return once nothing but a fault of the device can stop it. This waits for such runs,
+  // and throws their first fault. Reading a buffer waits by itself.
+  virtual void synchronize() {}
+};
+
+}  // namespace quickmatch

@@ -1,0 +1,188 @@
+#include "bridge/capture/captured_function.h"
+
+#include <c10/util/ScopeExit.h>
+#include <llvm/ADT/DenseMap.h>
+
+#include <algorithm>
+
+#include "bridge/capture/pending_graph.h"
+#include "bridge/device/generator.h"
+#include "lazy/mode.h"
+#include "lazy/subtrace.h"
+
+namespace quickmatch::bridge {
+namespace {
+
+at::Tensor constant(BufferRef buffer, int64_t bytes) {
+  at::Tensor tensor = blank_tensor({at::kByte, {bytes}, {1}}, bytes);
+  set_contents(*locate(tensor, bytes).storage, std::move(buffer));
+  return tensor;
+}
+
+Footprint all_of(int64_t bytes) { return Geometry{at::kByte, {bytes}, {1}}.footprint(); }
+
+Storage& storage_of(const at::Tensor& tensor) { return *locate(tensor, 1).storage; }
+
+}  // namespace
+
+Recording::Recording(const Tensors& inputs,
+                     const std::function<Tensors(const Tensors&)>& function) {
+  Tensors placeholders;
+  std::vector<Version> arguments;
+  for (const at::Tensor& input : inputs) {
+    const at::Tensor& tensor = placeholders.emplace_back(placeholder(Geometry::of(input)));
+    copy_lazy_bits(input, tensor);
+    if (tensor.numel() == 0) continue;
+    used_inputs_.push_back(static_cast<int>(placeholders.size()) - 1);
+    arguments.push_back(version_of(storage_of(tensor)));
+  }
+  const std::string shapes = key(placeholders);
+
+  std::vector<CallRef> calls;
+  Tensors outputs;
+  {
+    std::vector<CallRef>* const outer = capture_calls(&calls);
+    const auto restore = c10::make_scope_exit([&] { capture_calls(outer); });
+    outputs = function(placeholders);
+  }
+  require(key(placeholders) == shapes, "the function changes the shape or strides of an input");
+  make_recipe(calls, std::move(arguments), describe_outputs(outputs, placeholders));
+}
+
+std::string Recording::key(const Tensors& inputs) {
+  llvm::SmallVector<int64_t, 256> words = {
+      static_cast<int64_t>(mode().load()),
+      static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
+  for (const at::Tensor& tensor : inputs) {
+    TORCH_CHECK(tensor.is_xla(), "expected a tensor on the xla device, but got one on ",
+                tensor.device());
+    words.push_back(tensor.dim() << 16 | static_cast<int64_t>(tensor.scalar_type()) << 8 |
+                    (tensor.is_conj() ? 1 : 0) | (tensor.is_neg() ? 2 : 0));
+    words.append(tensor.sizes().begin(), tensor.sizes().end());
+    words.append(tensor.strides().begin(), tensor.strides().end());
+  }
+  return {reinterpret_cast<const char*>(words.data()), words.size_in_bytes()};
+}
+
+// Returns the new storages that are written.
+std::vector<Version> Recording::describe_outputs(const Tensors& outputs,
+                                                 const Tensors& placeholders) {
+  using Kind = Output::Kind;
+  llvm::DenseMap<const void*, std::pair<Kind, int>> known;  // tensors, and storages
+  const auto note = [&](const at::Tensor& tensor, int index, Kind same, Kind view) {
+    known.try_emplace(tensor.unsafeGetTensorImpl(), same, index);
+    known.try_emplace(tensor.storage().unsafeGetStorageImpl(), view, index);
+  };
+  for (int index = 0; index < std::ssize(placeholders); ++index) {
+    note(placeholders[index], index, Kind::Input, Kind::ViewOfInput);
+  }
+
+  std::vector<Version> results;
+  for (const at::Tensor& tensor : outputs) {
+    require(tensor.is_xla(), "a result is not on the device");
+    Output& output = outputs_.emplace_back(Output{.offset = byte_offset(tensor),
+                                                  .is_conj = tensor.is_conj(),
+                                                  .is_neg = tensor.is_neg(),
+                                                  .geometry = Geometry::of(tensor)});
+    auto found = known.find(tensor.unsafeGetTensorImpl());
+    if (found == known.end()) found = known.find(tensor.storage().unsafeGetStorageImpl());
+    if (found != known.end()) {
+      std::tie(output.kind, output.index) = found->second;
+    } else if (tensor.numel() > 0) {
+      note(tensor, static_cast<int>(outputs_.size()) - 1, Kind::Output, Kind::ViewOfOutput);
+      const Version version = version_of(storage_of(tensor));
+      require(!version.seed->buffer, "a result is a tensor that was there before");
+      output.bytes = version.seed->bytes;
+      output.is_written = version.writer != nullptr;
+      if (output.is_written) results.push_back(version);
+    }
+  }
+  return results;
+}
+
+void Recording::make_recipe(std::span<const CallRef> calls, std::vector<Version> arguments,
+                            std::span<const Version> results) {
+  // A first look shows which inputs are used, and which constants.
+  const Trace draft = gather(calls, arguments);
+  const std::vector<Usage> draft_usage = usage_of(draft, draft.steps);
+  std::vector<Version> tensors;
+  const std::vector<int> candidates = std::exchange(used_inputs_, {});
+  for (size_t index = 0; index < draft.slots.size(); ++index) {
+    const Slot& slot = draft.slots[index];
+    if (!slot.buffer || !draft_usage[index].touched()) continue;
+    if (index < arguments.size()) {
+      used_inputs_.push_back(candidates[index]);
+    } else {
+      require(dynamic_cast<const Placeholder*>(slot.buffer.get()) == nullptr,
+              "the function uses a placeholder that is not among its inputs");
+      constants_.push_back(constant(slot.buffer, slot.bytes));
+    }
+    tensors.push_back(first_version(slot.buffer, slot.bytes));
+  }
+  Recipe recipe{.id = new_recipe_id(), .name = "replay"};
+  recipe.arguments = static_cast<int>(tensors.size());
+  tensors.insert(tensors.end(), results.begin(), results.end());
+
+  Trace inner = gather(calls, tensors);
+  expand_replays(inner);
+  const std::vector<Usage> usage = usage_of(inner, inner.steps);
+  for (int index = 0; index < std::ssize(tensors); ++index) {
+    Footprint& footprint = recipe.tensors.emplace_back(all_of(inner.slots[index].bytes));
+    footprint.read = index < recipe.arguments;
+    footprint.written = usage[index].written;
+    inner.slots[index].buffer.reset();
+  }
+  auto next_scalar = static_cast<int32_t>(inner.scalars.size());
+  for (const Step& step : llvm::reverse(inner.steps)) {
+    if (step.recipe->takes_key) keys_.push_back(next_scalar - 1);
+    next_scalar = step.first_scalar;
+    recipe.hash = recipe.hash * 31 + step.recipe->hash;
+  }
+  std::ranges::reverse(keys_);
+  recipe.inner = std::make_shared<const Trace>(std::move(inner));
+  recipe_ = std::make_shared<const Recipe>(std::move(recipe));
+}
+
+at::Tensor Recording::make(const Output& output, const Tensors& inputs, const Tensors& outputs) {
+  using Kind = Output::Kind;
+  if (output.kind == Kind::Input) return inputs.at(output.index);
+  if (output.kind == Kind::Output) return outputs[output.index];
+  const auto element = static_cast<int64_t>(c10::elementSize(output.geometry.type));
+  at::Tensor tensor;
+  if (output.kind == Kind::New) {
+    tensor = blank_tensor(output.geometry, output.bytes);
+    tensor.unsafeGetTensorImpl()->set_storage_offset(output.offset / element);
+  } else {
+    const bool of_input = output.kind == Kind::ViewOfInput;
+    const at::Tensor& base = of_input ? inputs.at(output.index) : outputs[output.index];
+    tensor = alias_of(base, output.geometry, output.offset + (of_input ? byte_offset(base) : 0));
+  }
+  if (output.is_conj) tensor._set_conj(true);
+  if (output.is_neg) tensor._set_neg(true);
+  return tensor;
+}
+
+Recording::Tensors Recording::replay(const Tensors& inputs) const {
+  std::vector<Location> locations;
+  locations.reserve(recipe_->tensors.size());
+  const auto add = [&](const at::Tensor& tensor) {
+    locations.push_back(locate(tensor, recipe_->tensors[locations.size()].bytes));
+  };
+  for (const int index : used_inputs_) add(inputs.at(index));
+  std::ranges::for_each(constants_, add);
+
+  Tensors outputs;
+  outputs.reserve(outputs_.size());
+  for (const Output& output : outputs_) {
+    outputs.push_back(make(output, inputs, outputs));
+    if (output.is_written) locations.push_back({&storage_of(outputs.back()), 0});
+  }
+  if (recipe_->inner->steps.empty()) return outputs;
+
+  std::vector<int64_t> scalars = recipe_->inner->scalars;
+  for (const int32_t index : keys_) scalars[index] = draw_key({});
+  record(recipe_, locations, scalars);
+  return outputs;
+}
+
+}  // namespace quickmatch::bridge

@@ -1,0 +1,53 @@
+// A function of device tensors that is recorded once, and from then on costs one step.
+#pragma once
+
+#include "bridge/device/tensors.h"
+
+namespace quickmatch::bridge {
+
+class Recording {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+
+  // Calls `function` on placeholders like `inputs`. Throws if it needs any of their values, or
+  // writes to any other tensor that was there before.
+  Recording(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& function);
+
+  // All that a recording assumes of its inputs, and of the process.
+  static std::string key(const Tensors& inputs);
+
+  // Does what the function would do, with new random keys. `inputs` have the recording's key.
+  Tensors replay(const Tensors& inputs) const;
+
+ private:
+  struct Output {
+    enum class Kind : uint8_t {
+      Input,         // input `index` itself
+      ViewOfInput,   // `offset` bytes from where that input starts
+      Output,        // the earlier output `index` itself
+      ViewOfOutput,  // `offset` bytes into the storage of that earlier output
+      New,           // `offset` bytes into a new storage of `bytes`
+    };
+    Kind kind = Kind::New;
+    int index = 0;
+    int64_t offset = 0;
+    int64_t bytes = 0;
+    bool is_written = false;  // a new storage that is not left blank
+    bool is_conj = false;
+    bool is_neg = false;
+    Geometry geometry;
+  };
+
+  std::vector<Version> describe_outputs(const Tensors& outputs, const Tensors& placeholders);
+  void make_recipe(std::span<const CallRef> calls, std::vector<Version> arguments,
+                   std::span<const Version> results);
+  static at::Tensor make(const Output& output, const Tensors& inputs, const Tensors& outputs);
+
+  std::shared_ptr<const Recipe> recipe_;  // its tensors: inputs that are used, constants, results
+  std::vector<int> used_inputs_;
+  Tensors constants_;
+  std::vector<Output> outputs_;
+  std::vector<int32_t> keys_;  // which of the scalars are random
+};
+
+}  // namespace quickmatch::bridge

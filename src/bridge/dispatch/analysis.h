@@ -1,0 +1,39 @@
+// Works out the signature of a call that was not seen before.
+#pragma once
+
+#include "bridge/dispatch/cpu_fallback.h"
+
+namespace quickmatch::bridge {
+
+class Analysis {
+ public:
+  // `guards` are those that the search for the signature passed.
+  Analysis(const Arguments& arguments, std::vector<Guard> guards);
+
+  // Remembers and returns the signature. Null if only running the call can tell it.
+  std::shared_ptr<const Signature> without_running();
+  // The same after the call has run.
+  std::shared_ptr<const Signature> after_running(Observation observation);
+  // Why the call is not lowered.
+  const std::string& reason() const { return reason_; }
+
+ private:
+  std::shared_ptr<Signature> start(Treatment treatment) const;
+  std::shared_ptr<Signature> lower(const std::optional<Observation>& meta);
+  std::shared_ptr<const Signature> as_library_call(Observation observation);
+  std::shared_ptr<const Signature> finish(std::shared_ptr<Signature> signature);
+  std::optional<int64_t> ask(const lowering::Question& question);
+  bool has_static_results() const;
+
+  const Arguments& arguments_;
+  const Operator& op_;
+  std::vector<Guard> guards_;
+  size_t asked_ = 0;
+  std::string reason_ = "it has no lowering";
+};
+
+// A structured operator's composite kernel runs its meta function and then its out= form. While
+// this is true, the recorder hands back such a form's tensors and records nothing.
+bool is_running_meta_function();
+
+}  // namespace quickmatch::bridge

@@ -1,0 +1,48 @@
+// The device's kernel for every operator that computes something.
+#pragma once
+
+#include <array>
+
+#include "bridge/dispatch/operators.h"
+
+namespace quickmatch::bridge {
+
+// One for each of the schema's returns. Those that hand back an argument are left as None.
+using Results = llvm::SmallVector<c10::IValue, 4>;
+
+// The results' contents are mostly pending.
+Results record_call(const Operator& op, c10::ArrayRef<c10::IValue> values);
+
+// Arguments boxed without counting references to their tensors. Counting one on a tensor that only
+// Python holds takes the interpreter's lock, which would cost as much as recording the call.
+template <size_t kCount>
+class Borrowed {
+ public:
+  template <typename... Values>
+  explicit Borrowed(const Values&... values) : values_{borrow(values)...} {}
+  ~Borrowed() {
+    for (c10::IValue& value : values_) {
+      if (value.isTensor()) value.toTensor().unsafeReleaseTensorImpl();
+    }
+  }
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+
+  c10::ArrayRef<c10::IValue> values() const { return values_; }
+
+ private:
+  static c10::IValue borrow(const at::Tensor& tensor) {
+    using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+    return at::Tensor(Pointer::reclaim(tensor.unsafeGetTensorImpl()));
+  }
+  static c10::IValue borrow(const auto& plain) { return plain; }
+
+  std::array<c10::IValue, kCount> values_;
+};
+
+template <typename... Values>
+Results record_unboxed(const Operator& op, const Values&... values) {
+  return record_call(op, Borrowed<sizeof...(Values)>(values...).values());
+}
+
+}  // namespace quickmatch::bridge

@@ -1,0 +1,42 @@
+// What is decided once for all calls with the same operator, metadata, plain arguments and guards.
+#pragma once
+
+#include "bridge/dispatch/arguments.h"
+
+namespace quickmatch::bridge {
+
+enum class Treatment : uint8_t {
+  Lower,    // record it, and compile it
+  Library,  // record it, and call PyTorch's CPU kernel from the graph
+  RunNow,   // its results' metadata depends on data
+  Resize,   // resize its out= tensors, and look again
+};
+
+// One of the schema's returns.
+struct Return {
+  enum class Kind : uint8_t { Argument, Tensor, List, Zero };
+  Kind kind;
+  int length = 0;  // of a list
+};
+
+struct Signature : Recipe {
+  Treatment treatment = Treatment::RunNow;
+  std::vector<Geometry> results;  // the new tensors, undefined ones too
+  std::vector<Return> returns;
+  std::vector<std::pair<int, Geometry>> resizes;  // by index among the device tensors
+};
+
+// A question about the call's scalars, with its answer: none if a value was not steady.
+using Guard = std::pair<lowering::Question, std::optional<int64_t>>;
+
+// The signature of this call, if it is known. If not, `guards` gets those that were passed on the
+// way, which an analysis of the call will ask for in the same order.
+std::shared_ptr<const Signature> find_signature(const Arguments& arguments,
+                                                std::vector<Guard>& guards);
+
+// Returns the one that is kept, which another thread may have added first.
+std::shared_ptr<const Signature> remember(const Arguments& arguments,
+                                          const std::vector<Guard>& guards,
+                                          std::shared_ptr<Signature> signature);
+
+}  // namespace quickmatch::bridge

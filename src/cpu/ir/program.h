@@ -1,0 +1,162 @@
+// What the CPU compiler works on: arrays, and a flat list of steps that read and write them.
+#pragma once
+
+#include <iosfwd>
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "cpu/ir/nest.h"
+#include "ir/graph.h"
+
+namespace quickmatch::cpu {
+
+struct Array {
+  enum class Kind : uint8_t {
+    Temporary,   // at `offset` in the arena
+    Argument,    // argument `index`
+    Scalars,     // the run's scalars
+    Output,      // a new buffer
+    HostResult,  // memory that a host call returns
+    Frozen,      // derived from argument `index` alone, and kept with that buffer
+    Scratch,     // at `offset` in each thread's own memory, holding one tile's part at a time
+  };
+  Kind kind = Kind::Temporary;
+  int64_t bytes = 0;
+  int32_t index = kNone;
+  bool is_donated = false;
+  bool is_output = false;
+  bool is_journaled = false;  // an edit of a donated argument, which can be undone
+  int64_t offset = 0;
+  ArrayId lives_in = kNone;  // the array whose memory this one takes over
+
+  // Whether it may well hold the same bytes in the next run.
+  bool is_constant() const {
+    return kind == Kind::Frozen || (kind == Kind::Argument && !is_donated);
+  }
+};
+
+// Weights that a kernel's tiles use up front to back. Each tile prefetches some of those that come
+// later, evenly while it computes, so that nobody waits for memory.
+struct Lookahead {
+  ArrayId array = kNone;
+  int64_t first_byte = 0;  // where the first tile starts prefetching
+  int64_t bytes_per_tile = 0;
+  int64_t bytes_per_step = 0;  // of the innermost loop
+};
+
+// For the range [begin, end) of one axis of the grid, a kernel's first nest runs over the points
+// from scale * begin - before to scale * (end - 1) + after, or as many of those as it has.
+struct Overlap {
+  int8_t grid_axis = kNone;
+  int64_t scale = 1;
+  int64_t before = 0;
+  int64_t after = 0;
+};
+
+// Nests that run tile by tile: every stage on one tile, then every stage on the next. The tiles of
+// the grid are shared out among threads. A stage that the grid's changing axes do not cut is not
+// run again, which is how a packed operand serves many tiles.
+struct Kernel {
+  std::vector<Nest> stages;
+  Dims extents;  // of the grid
+  Dims tile;     // the size of a tile along each of its axes
+  // This many of the grid's last axes cut a reduction, so one thread takes their ranges in order.
+  int sequential_axes = 0;
+  // Scratch that each run of such ranges finds zeroed: sums to carry over, or an image's borders.
+  ShortVector<ArrayId, 2> zeroed;
+  Overlap overlap;
+
+  Lookahead lookahead;
+  int64_t scratch_bytes = 0;
+  double cycles = 0;  // an estimate, for one thread
+
+  // See journal_edits.h. The nth Undo step takes back the nth JournaledEdit.
+  enum class Duty : uint8_t { Plain, JournaledEdit, Undo };
+  Duty duty = Duty::Plain;
+
+  // The array whose elements the kernel only copies to the same places of another, or kNone.
+  ArrayId copied_array() const {
+    const Nest& nest = stages[0];
+    const bool is_copy = stages.size() == 1 && nest.exprs.size() == 1 &&
+                         nest.accesses.size() == 2 && nest.exprs[0].kind == Expr::Kind::Load &&
+                         !nest.overwrites && nest.accesses[0].same_place(nest.accesses[1]);
+    return is_copy ? nest.accesses[nest.exprs[0].value].array : kNone;
+  }
+};
+
+struct Slice {
+  ArrayId array = kNone;
+  int64_t byte_offset = 0;
+};
+
+// A host call or, with no `call`, the check of its one operand.
+struct HostStep {
+  std::shared_ptr<const HostCall> call;
+  std::vector<Slice> operands;
+  std::vector<ArrayId> results;
+  int32_t origin = -1;
+};
+
+using Step = std::variant<Kernel, HostStep>;
+
+struct Program {
+  std::vector<Array> arrays;
+  std::vector<Step> steps;
+  std::vector<ArrayId> outputs;
+  bool may_freeze = true;  // or else its weights are too large to be held twice
+  int64_t arena_bytes = 0;
+  size_t commit_point = 0;  // steps from here on may overwrite donated arguments, and cannot fail
+
+  ArrayId add(const Array& array) {
+    arrays.push_back(array);
+    return static_cast<ArrayId>(arrays.size()) - 1;
+  }
+  // Such steps stand first, and run only when their result is not at hand.
+  bool is_freezing(const Step& step) const {
+    const auto* kernel = std::get_if<Kernel>(&step);
+    return kernel != nullptr && !kernel->stages.empty() &&
+           arrays[kernel->stages.back().output().array].kind == Array::Kind::Frozen;
+  }
+  size_t after_last_host_step() const {
+    size_t position = steps.size();
+    while (position > 0 && std::holds_alternative<Kernel>(steps[position - 1])) --position;
+    return position;
+  }
+  void drop_empty_kernels() {
+    std::erase_if(steps, [](const Step& step) {
+      const auto* kernel = std::get_if<Kernel>(&step);
+      return kernel != nullptr && kernel->stages.empty();
+    });
+  }
+};
+
+inline Kernel::Duty duty_of(const Step& step) {
+  const auto* kernel = std::get_if<Kernel>(&step);
+  return kernel == nullptr ? Kernel::Duty::Plain : kernel->duty;
+}
+
+// Calls visit(array, is_write) for each use.
+template <typename Visit>
+void for_each_use(const Nest& nest, Visit visit) {
+  for (const Access& access : nest.accesses) {
+    if (access.array != kNone) visit(access.array, access.is_write);
+  }
+}
+
+template <typename Visit>
+void for_each_use(const Step& step, Visit visit) {
+  if (const auto* kernel = std::get_if<Kernel>(&step)) {
+    for (const Nest& nest : kernel->stages) for_each_use(nest, visit);
+    return;
+  }
+  const auto& host = std::get<HostStep>(step);
+  for (const Slice& operand : host.operands) visit(operand.array, false);
+  for (const ArrayId result : host.results) visit(result, true);
+}
+
+std::ostream& operator<<(std::ostream& out, const Nest& nest);
+std::ostream& operator<<(std::ostream& out, const Step& step);
+std::ostream& operator<<(std::ostream& out, const Program& program);
+
+}  // namespace quickmatch::cpu

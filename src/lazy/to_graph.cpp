@@ -1,0 +1,279 @@
+#include "lazy/to_graph.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/builder.h"
+
+namespace quickmatch::bridge {
+namespace {
+
+// A window's axes from the outermost in memory to the innermost. Unit axes stay where they are.
+Dims memory_order(const Window& window) {
+  Dims order(window.rank());
+  std::iota(order.begin(), order.end(), 0);
+  if (window.is_contiguous()) return order;
+  Dims moving;
+  for (const int64_t axis : order) {
+    if (window.shape[axis] != 1) moving.push_back(axis);
+  }
+  std::ranges::stable_sort(moving, std::greater(), [&](int64_t a) { return window.strides[a]; });
+  const auto* next = moving.begin();
+  for (int64_t& axis : order) {
+    if (window.shape[axis] != 1) axis = *next++;
+  }
+  return order;
+}
+
+// The array of `bytes` that `footprint` most likely is a part of. Any shape would be right, but
+// this one makes a whole tensor need no view and a slice look like one.
+Type array_around(const Footprint& footprint, int64_t bytes) {
+  if (bytes % size_of(footprint.dtype) != 0) return {DType::U8, {bytes}};
+  const Window& window = footprint.window;
+  const bool whole = footprint.dense && footprint.bytes == bytes;
+  Type type{footprint.dtype, {}};
+  int64_t rest = bytes / size_of(footprint.dtype);
+  for (const int64_t axis : memory_order(window)) {
+    const int64_t stride = window.strides[axis];
+    if (whole) {
+      type.shape.push_back(window.shape[axis]);
+    } else if (window.shape[axis] > 1 && stride > 1 && stride < rest && rest % stride == 0) {
+      type.shape.push_back(rest / stride);
+      rest = stride;
+    }
+  }
+  if (!whole) type.shape.push_back(rest);
+  return type;
+}
+
+Value as_bytes(Value x) { return bitcast(x, {DType::U8, {x.type().bytes()}}); }
+
+Window run_of(int64_t first, int64_t count) { return {{count}, {1}, first}; }
+
+Window moved(const Footprint& footprint, int64_t offset) {
+  Window window = footprint.window;
+  window.offset = offset / size_of(footprint.dtype);
+  return window;
+}
+
+// Some bytes of `contents`, with whatever element type comes cheapest.
+Value byte_range(Value contents, int64_t offset, int64_t bytes) {
+  if (bytes == contents.type().bytes()) return contents;
+  const int64_t size = size_of(contents.dtype());
+  if (offset % size != 0 || bytes % size != 0) {
+    return view(as_bytes(contents), run_of(offset, bytes));
+  }
+  return view(contents, run_of(offset / size, bytes / size));
+}
+
+Value retyped(Value x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  if (size_of(x.dtype()) == size_of(dtype)) return bitcast(x, {dtype, x.shape()});
+  return bitcast(x, {dtype, {x.type().bytes() / size_of(dtype)}});
+}
+
+bool lines_up(Value contents, const Footprint& footprint, int64_t offset) {
+  const int64_t size = size_of(footprint.dtype);
+  return size == size_of(contents.dtype()) && offset % size == 0;
+}
+
+Value read(Value contents, const Footprint& footprint, int64_t offset) {
+  if (lines_up(contents, footprint, offset)) {
+    return retyped(view(contents, moved(footprint, offset)), footprint.dtype);
+  }
+  const Value range = byte_range(contents, offset, footprint.bytes);
+  return view(retyped(range, footprint.dtype), footprint.window);
+}
+
+Value overwritten(Value contents, const Footprint& footprint, int64_t offset, Value part) {
+  if (lines_up(contents, footprint, offset)) {
+    return update(contents, retyped(part, contents.dtype()), moved(footprint, offset));
+  }
+  const Value range = retyped(byte_range(contents, offset, footprint.bytes), footprint.dtype);
+  return update(as_bytes(contents), as_bytes(update(range, part, footprint.window)),
+                run_of(offset, footprint.bytes));
+}
+
+class Builder {
+ public:
+  Builder(const Trace& trace, std::span<const Usage> usage)
+      : trace_(trace), usage_(usage), contents_(trace.slots.size()) {}
+
+  TraceGraph build(Steps steps, Route route) && {
+    for (const Step& step : steps) {
+      ++graph().current_origin;
+      const Recipe& recipe = *step.recipe;
+      if (uses_body(recipe, route)) {
+        inline_body(step);
+      } else {
+        call_library(step);
+      }
+    }
+    for (int32_t slot = 0; slot < std::ssize(contents_); ++slot) {
+      if (!usage_[slot].written || !trace_.slots[slot].needed) continue;
+      graph().outputs.push_back(contents_[slot].id());
+      result_.outputs.push_back(slot);
+    }
+    return std::move(result_);
+  }
+
+ private:
+  // The value that holds a tensor, and the byte at which the tensor starts there.
+  struct Source {
+    Value contents;
+    int64_t offset;
+  };
+
+  Graph& graph() { return result_.graph; }
+
+  Value add_input(TraceGraph::Input input, Type type, bool donated) {
+    result_.inputs.push_back(input);
+    return parameter(graph(), std::ssize(result_.inputs) - 1, std::move(type), donated);
+  }
+
+  Source source(const Step& step, int tensor) {
+    const Footprint& footprint = step.recipe->tensors[tensor];
+    const int32_t index = step.first_access + tensor;
+    const auto [number, offset] = trace_.accesses[index];
+    const Slot& slot = trace_.slots[number];
+    const Usage& usage = usage_[number];
+    if (!usage.written && (!slot.buffer || usage.scattered)) {
+      Type type = array_around(footprint, footprint.bytes);
+      if (!slot.buffer) return {full(graph(), type, 0), 0};
+      return {add_input({number, index}, std::move(type), false), 0};
+    }
+    Value& contents = contents_[number];
+    if (!contents) {
+      Type type = array_around(footprint, usage.written ? slot.bytes : usage.end - usage.begin);
+      contents = slot.buffer ? add_input({number}, std::move(type), usage.donated)
+                             : full(graph(), type, 0);
+    }
+    return {contents, usage.written ? offset : offset - usage.begin};
+  }
+
+  Value load(const Step& step, int tensor) {
+    const Footprint& footprint = step.recipe->tensors[tensor];
+    if (footprint.bytes == 0) return full(graph(), {footprint.dtype, footprint.window.shape}, 0);
+    const auto [contents, offset] = source(step, tensor);
+    return read(contents, footprint, offset);
+  }
+
+  bool fills_storage(const Step& step, int tensor) const {
+    const Footprint& footprint = step.recipe->tensors[tensor];
+    const Access& access = trace_.accesses[step.first_access + tensor];
+    return footprint.dense && footprint.bytes == trace_.slots[access.slot].bytes;
+  }
+
+  Value& contents_of(const Step& step, int tensor) {
+    const int32_t slot = trace_.accesses[step.first_access + tensor].slot;
+    // Even unread, the old memory is worth donating.
+    if (usage_[slot].donated && !contents_[slot]) source(step, tensor);
+    return contents_[slot];
+  }
+
+  void store(const Step& step, int tensor, Value value) {
+    const Footprint& footprint = step.recipe->tensors[tensor];
+    if (footprint.bytes == 0) return;
+    if (!fills_storage(step, tensor)) {
+      const auto [contents, offset] = source(step, tensor);
+      value = overwritten(contents, footprint, offset, value);
+    } else if (!footprint.window.is_contiguous()) {
+      value = permute(value, memory_order(footprint.window));
+    }
+    contents_of(step, tensor) = value;
+  }
+
+  void inline_body(const Step& step) {
+    const Recipe& recipe = *step.recipe;
+    const Graph& body = *recipe.body;
+    renamed_.resize(body.size());
+    for (NodeId id = 0; id < body.size(); ++id) renamed_[id] = copy_node(step, body[id]);
+    auto output = body.outputs.begin();
+    for (int tensor = 0; tensor < std::ssize(recipe.tensors); ++tensor) {
+      if (recipe.tensors[tensor].written) store(step, tensor, {graph(), renamed_[*output++]});
+    }
+  }
+
+  NodeId copy_node(const Step& step, const Node& original) {
+    if (original.op == Op::Parameter) return load(step, static_cast<int>(original.ints[0])).id();
+    if (original.op == Op::View) {
+      const Value operand(graph(), renamed_[original.operands[0]]);
+      return view(operand, original.window(original.type.shape)).id();
+    }
+    Node node = original;
+    for (NodeId& operand : node.operands) operand = renamed_[operand];
+    if (node.op == Op::Scalar) node.ints[0] += step.first_scalar;
+    node.origin = graph().current_origin;
+    return graph().add(std::move(node));
+  }
+
+  // The kernel sees each tensor with its real strides, so it behaves exactly as in eager.
+  void call_library(const Step& step) {
+    const Recipe& recipe = *step.recipe;
+    auto host = std::make_shared<HostCall>();
+    host->name = recipe.name;
+    host->has_effects = true;  // it may raise
+    host->run = [recipe = step.recipe, first = step.first_scalar,
+                 position = graph().current_origin](auto operands, auto scalars, auto results) {
+      try {
+        recipe->library(operands, scalars.subspan(first), results);
+      } catch (const std::exception&) {
+        throw StepFailed(position, std::current_exception());
+      }
+    };
+
+    std::vector<Value> operands;
+    std::vector<int> written;
+    for (int tensor = 0; tensor < std::ssize(recipe.tensors); ++tensor) {
+      const Footprint& footprint = recipe.tensors[tensor];
+      if (footprint.bytes == 0) continue;
+      if (footprint.written) written.push_back(tensor);
+      if (tensor >= recipe.arguments) {
+        host->results.push_back({array_around(footprint, footprint.bytes)});
+        continue;
+      }
+      const auto [contents, offset] = source(step, tensor);
+      operands.push_back(byte_range(contents, offset, footprint.bytes));
+      if (footprint.written) {
+        host->results.push_back({operands.back().type(), static_cast<int>(operands.size()) - 1});
+      }
+    }
+
+    const std::vector<Value> results = call(graph(), std::move(host), operands);
+    for (size_t index = 0; index < written.size(); ++index) {
+      const int tensor = written[index];
+      if (fills_storage(step, tensor)) {
+        contents_of(step, tensor) = results[index];
+      } else {
+        store(step, tensor, read(results[index], recipe.tensors[tensor], 0));
+      }
+    }
+  }
+
+  const Trace& trace_;
+  std::span<const Usage> usage_;
+  TraceGraph result_;
+  std::vector<Value> contents_;  // of each slot, in memory order
+  std::vector<NodeId> renamed_;
+};
+
+}  // namespace
+
+std::vector<Usage> usage_of(const Trace& trace, Steps steps) {
+  std::vector<Usage> all(trace.slots.size());
+  for (const Step& step : steps) {
+    trace.for_each_access(step, [&](const Footprint& footprint, const Access& access) {
+      Usage& usage = all[access.slot];
+      usage.begin = std::min(usage.begin, access.offset);
+      usage.end = std::max(usage.end, access.offset + footprint.bytes);
+      usage.written |= footprint.written;
+    });
+  }
+  return all;
+}
+
+TraceGraph to_graph(const Trace& trace, Steps steps, std::span<const Usage> usage, Route route) {
+  return Builder(trace, usage).build(steps, route);
+}
+
+}  // namespace quickmatch::bridge

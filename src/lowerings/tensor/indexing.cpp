@@ -1,0 +1,257 @@
+// Reads and writes at positions that a tensor gives.
+#include "lowerings/common.h"
+
+namespace quickmatch::lowering {
+namespace {
+
+bool is_index(Value x) { return x.dtype() == DType::I64 || x.dtype() == DType::I32; }
+
+Value in_range(Value index, int64_t size) {
+  decline_unless(is_index(index) && (size > 0 || index.elements() == 0));
+  const Value wide = convert(index, DType::I64);
+  check((wide >= 0) & (wide < size));
+  return index;
+}
+
+// The same where negative indices count from the end.
+Value wrapped(Value index, int64_t size) {
+  decline_unless(is_index(index));
+  const Value wide = convert(index, DType::I64);
+  return in_range(where(wide < 0, wide + size, wide), size);
+}
+
+Value long_only(Value index) {
+  decline_unless(index.dtype() == DType::I64);
+  return index;
+}
+
+// x[indices], where absent indices are whole slices.
+struct Subscript {
+  Subscript(Value x, const std::vector<Value>& given) {
+    decline_unless(std::ssize(given) <= x.rank());
+    Dims whole;
+    for (const int64_t each : all_dims(x)) {
+      const bool indexed = each < std::ssize(given) && given[each];
+      (indexed ? order : whole).push_back(each);
+      if (indexed) indices.push_back(wrapped(given[each], x.size(each)));
+    }
+    decline_unless(!order.empty());
+    // Indexed dimensions that are neighbours stay in their place. Otherwise they come first.
+    const bool adjacent = order.back() - order.front() + 1 == std::ssize(order);
+    dim = adjacent ? order.front() : 0;
+    order = adjacent ? all_dims(x) : joined(order, whole);
+  }
+
+  Dims inverse_order() const {
+    Dims inverse(order.size());
+    for (const auto [place, source] : llvm::enumerate(order))
+      inverse[source] = static_cast<int64_t>(place);
+    return inverse;
+  }
+
+  Dims order;
+  int64_t dim;
+  std::vector<Value> indices;
+};
+
+// Applies `write(x, updates, combiner)` in the type that the combiner computes in.
+template <typename Write>
+Value combining(Value x, Value updates, Combiner combiner, const Write& write) {
+  decline_unless(updates.dtype() == x.dtype());
+  if (combiner == Combiner::Replace) return write(x, updates, combiner);
+  const Math math(Domain::Any, {x});
+  return math.result(write(math(x), math(updates), combiner_for(combiner, x.dtype())));
+}
+
+Value put_along(Value x, int64_t dim, Values indices, Value updates, Combiner combiner) {
+  return combining(x, updates, combiner, [&](Value into, Value values, Combiner how) {
+    return put(into, dim, indices, values, how);
+  });
+}
+
+// x[mask] = value, which needs no list of positions if the value is the same for all of them.
+std::optional<Value> put_under_mask(Value x, const std::vector<Value>& indices, Value value,
+                                    bool accumulate) {
+  const auto is_given = [](Value index) { return bool(index); };
+  const auto mask = llvm::find_if(indices, is_given);
+  if (llvm::count_if(indices, is_given) != 1 || mask->dtype() != DType::Bool) return std::nullopt;
+  const int64_t dim = mask - indices.begin();
+  decline_unless(dim + mask->rank() <= x.rank() && value.elements() == 1 && value.rank() <= 1 &&
+                 DimsRef(x.shape()).slice(dim, mask->rank()).equals(mask->shape()));
+  const Value changed =
+      combining(x, reshape(value, {}), accumulate ? Combiner::Add : Combiner::Replace,
+                [](Value old, Value fresh, Combiner how) {
+                  return how == Combiner::Replace ? fresh : pointwise(op_of(how), {old, fresh});
+                });
+  return where(aligned_at(*mask, dim, x.rank()), changed, x);
+}
+
+const Topic subscripts([] {
+  lower("index.Tensor", [](Value x, const std::vector<Value>& indices) {
+    const Subscript subscript(x, indices);
+    return take(permute(x, subscript.order), subscript.dim, subscript.indices);
+  });
+
+  lower("_index_put_impl_", [](Value x, const std::vector<Value>& indices, Value values,
+                               bool accumulate) {
+    if (const std::optional<Value> masked = put_under_mask(x, indices, values, accumulate))
+      return *masked;
+    const Subscript subscript(x, indices);
+    const Value written = put_along(permute(x, subscript.order), subscript.dim, subscript.indices,
+                                    values, accumulate ? Combiner::Add : Combiner::Replace);
+    return permute(written, subscript.inverse_order());
+  });
+
+  lower("take", [](Call& call, Value x, Value index) {
+    decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+    return gather(flattened(x), {wrapped(long_only(index), x.elements())});
+  });
+  lower("put_", [](Value x, Value index, Value source, bool accumulate) {
+    decline_unless(index.elements() == source.elements());
+    return reshape(put_along(flattened(x), 0, {wrapped(flattened(long_only(index)), x.elements())},
+                             flattened(source), accumulate ? Combiner::Add : Combiner::Replace),
+                   x.shape());
+  });
+
+  lower("masked_scatter_", [](Value x, Value mask, Value source) {
+    decline_unless(mask.dtype() == DType::Bool && source.elements() > 0);
+    const Value chosen = broadcast_to(mask, x.shape());
+    const Value counts = scan(convert(flattened(chosen), DType::I64), Combiner::Add, 0);
+    check(counts <= source.elements());
+    return where(chosen, gather(flattened(source), {reshape(counts - 1, x.shape())}), x);
+  });
+});
+
+Combiner combiner_named(std::string_view name) {
+  if (name == "sum" || name == "add" || name == "mean") return Combiner::Add;
+  if (name == "prod" || name == "multiply") return Combiner::Mul;
+  decline_unless(name == "amax" || name == "amin");
+  return name == "amax" ? Combiner::Max : Combiner::Min;
+}
+
+// Where scatter and gather reach: `index` along `dim`, and each element's own place elsewhere.
+std::vector<Value> places(Value x, int64_t dim, Value index) {
+  dim = wrap_dim(dim, x.rank());
+  std::vector<Value> all;
+  for (const int64_t each : all_dims(index)) {
+    all.push_back(each == dim ? in_range(index, x.size(dim))
+                              : iota(x.graph(), index.shape(), each));
+  }
+  return all;
+}
+
+// Writes to fixed positions of any tensor of one shape.
+using Writer = std::function<Value(Value into, Value updates, Combiner)>;
+
+Value reduce_into(Value input, Value source, std::string_view name, bool include_self,
+                  const Writer& write) {
+  const Math math(Domain::Any, {input, source});
+  const Combiner combiner = combiner_for(combiner_named(name), input.dtype());
+  Value x = math(input);
+  if (!include_self) x = write(x, identity_of(x.graph(), combiner, x.dtype()), Combiner::Replace);
+  x = write(x, math(source), combiner);
+  if (name != "mean") return math.result(x);
+  decline_unless(is_float(x.dtype()));
+  const Value counts = write(filled_like(x, include_self), like(x, 1), Combiner::Add);
+  return math.result(x / maximum(counts, 1));
+}
+
+Writer element_writer(Value x, int64_t dim, Value given) {
+  if (given.elements() == 0) return [](Value into, Value, Combiner) { return into; };
+  const Value index = at_least_1d(given);
+  return
+      [index, all = places(at_least_1d(x), dim, index)](Value into, Value updates, Combiner how) {
+        for (const int64_t each : all_dims(updates))
+          updates = slice(updates, each, 0, index.size(each));
+        return reshape(put_along(at_least_1d(into), 0, all, updates, how), into.shape());
+      };
+}
+
+Writer slice_writer(Value x, int64_t dim, Value index) {
+  dim = wrap_dim(dim, x.rank());
+  return [dim, rows = in_range(flattened(index), at_least_1d(x).size(dim))](
+             Value into, Value updates, Combiner how) {
+    return reshape(put_along(at_least_1d(into), dim, {rows}, updates, how), into.shape());
+  };
+}
+
+Value source_for(Value x, const Tensor& source) {
+  return source.is_number && source.scalar ? checked(*source.scalar, x.dtype()) : Value(source);
+}
+
+const Topic elements([] {
+  lower("gather", [](Value x, int64_t dim, Value index) {
+    if (index.elements() == 0) return full(x.graph(), {x.dtype(), index.shape()}, 0);
+    x = at_least_1d(x);
+    return reshape(gather(x, places(x, dim, at_least_1d(index))), index.shape());
+  });
+  lower("scatter.src scatter.value", [](Value x, int64_t dim, Value index, const Tensor& source) {
+    return element_writer(x, dim, index)(x, source_for(x, source), Combiner::Replace);
+  });
+  lower("scatter.reduce scatter.value_reduce",
+        [](Value x, int64_t dim, Value index, const Tensor& source, std::string_view name) {
+          return element_writer(x, dim, index)(x, source_for(x, source), combiner_named(name));
+        });
+  lower("scatter_add", [](Value x, int64_t dim, Value index, Value source) {
+    return element_writer(x, dim, index)(x, source, Combiner::Add);
+  });
+  lower("scatter_reduce.two", [](Value x, int64_t dim, Value index, Value source,
+                                 std::string_view name, bool include_self) {
+    return reduce_into(x, source, name, include_self, element_writer(x, dim, index));
+  });
+});
+
+const Topic slices([] {
+  lower("index_select", [](Call& call, Value x, int64_t dim, Value index) {
+    decline_unless(index.rank() <= 1 && call.out_dtype().value_or(x.dtype()) == x.dtype());
+    dim = wrap_dim(dim, x.rank());
+    if (x.rank() == 0) return gather(flattened(x), {in_range(reshape(index, {}), 1)});
+    return take(x, dim, {in_range(flattened(index), x.size(dim))});
+  });
+  lower("index_copy", [](Value x, int64_t dim, Value index, Value source) {
+    return slice_writer(x, dim, index)(x, source, Combiner::Replace);
+  });
+  lower("index_add", [](Value x, int64_t dim, Value index, Value source, Scalar alpha) {
+    const Math math(Domain::Any, {x, source});
+    const Value scaled = alpha == 1 ? source : math.result(math(source) * math(alpha));
+    return slice_writer(x, dim, index)(x, scaled, Combiner::Add);
+  });
+  lower("index_reduce", [](Value x, int64_t dim, Value index, Value source, std::string_view name,
+                           bool include_self) {
+    decline_unless(x.dtype() != DType::Bool);
+    return reduce_into(x, source, name, include_self, slice_writer(x, dim, index));
+  });
+  lower("index_fill_.int_Scalar index_fill_.int_Tensor",
+        [](Value x, int64_t dim, Value index, const Tensor& fill) {
+          decline_unless(index.rank() <= 1 && fill.rank() == 0);
+          dim = wrap_dim(dim, x.rank());
+          const Value rows = wrapped(flattened(long_only(index)), at_least_1d(x).size(dim));
+          const Value value = convert(source_for(x, fill), x.dtype());
+          return reshape(put(at_least_1d(x), dim, {rows}, value, Combiner::Replace), x.shape());
+        });
+});
+
+const Topic embeddings([] {
+  lower("embedding", [](Value table, Value index) {
+    decline_unless(table.rank() == 2);
+    return gather(table, {in_range(index, table.size(0))});
+  });
+  lower("embedding_dense_backward",
+        [](Value grad, Value index, int64_t rows, int64_t padding, bool scale_by_frequency) {
+          const Math math(Domain::Floats, {grad});
+          decline_unless(is_index(index) && grad.rank() == index.rank() + 1);
+          Value updates = math(grad);
+          const auto total_by_row = [&](Value each, int64_t columns) {
+            return scatter(full(grad.graph(), {each.dtype(), {rows, columns}}, 0), {index}, each,
+                           Combiner::Add);
+          };
+          if (scale_by_frequency)
+            updates = updates / gather(total_by_row(like(updates, 1), 1), {index});
+          if (padding >= 0)
+            updates = where(unsqueeze(equal(index, padding), index.rank()), 0, updates);
+          return math.result(total_by_row(updates, grad.shape().back()));
+        });
+});
+
+}  // namespace
+}  // namespace quickmatch::lowering

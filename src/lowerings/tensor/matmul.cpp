@@ -1,0 +1,179 @@
+// Matrix products, convolutions and distances.
+#include "bridge/device/backend_selection.h"
+#include "cpu/target/capability.h"
+#include "lazy/mode.h"
+#include "lowerings/common.h"
+
+namespace quickmatch::lowering {
+namespace {
+
+using enum Domain;
+
+// Strict mode asks for compiled code, whether or not it is the fastest.
+void leave_to_faster_library(DType dtype, int64_t rows, int64_t columns, int64_t depth) {
+  decline_unless(!is_half(dtype) || bridge::mode() == Mode::Strict || bridge::runs_on_plugin() ||
+                 cpu::generates_fastest_product(cpu::Target::host(), dtype, rows, columns, depth));
+}
+
+void leave_to_faster_library(Value a, Value b) {
+  if (a.rank() < 2 || b.rank() < 2) return;
+  leave_to_faster_library(a.dtype(), a.size(a.rank() - 2), b.shape().back(), a.shape().back());
+}
+
+// `y` is the convolution's result, or its gradient.
+void leave_to_faster_library(Value y, Value weight, int64_t groups) {
+  if (y.elements() == 0) return;
+  leave_to_faster_library(weight.dtype(), y.elements() / y.size(1), weight.size(0) / groups,
+                          weight.elements() / weight.size(0));
+}
+
+Value product_of(Value a, Value b) {
+  if (is_float(a.dtype())) return dot(a, b);
+  decline_unless(a.size(a.rank() - 1) == b.size(b.rank() - 2));
+  return sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
+}
+
+Value multiply(Call& call, Value a, Value b) {
+  const Math math(Numbers, {a, b});
+  decline_unless(call.out_dtype().value_or(a.dtype()) == a.dtype());
+  leave_to_faster_library(a, b);
+  return math.result(product_of(math(a), math(b)));
+}
+
+// Lowers beta * x + alpha * product(a, b). With a beta of zero, not even a NaN in x matters.
+void lower_accumulating(std::string_view names, Value (*product)(Value, Value)) {
+  lower(names, [=](Call& call, Value x, Value a, Value b, Scalar beta, Scalar alpha) {
+    const Math math(Numbers, {x, a, b});
+    decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+    decline_unless(is_float(x.dtype()) || (!is_float(beta.dtype()) && !is_float(alpha.dtype())));
+    leave_to_faster_library(a, b);
+    Value result = product(math(a), math(b));
+    const Value addend = broadcast_to(math(x), result.shape());
+    if (alpha != 1) result = result * math(alpha);
+    if (beta == 1) return math.result(result + addend);
+    return math.result(beta == 0 ? result : result + addend * math(beta));
+  });
+}
+
+const Topic matrices([] {
+  lower("mm bmm", multiply);
+  lower("dot vdot", [](Call& call, Value a, Value b) {
+    decline_unless(a.rank() == 1 && a.type() == b.type());
+    decline_unless(call.out_dtype().value_or(a.dtype()) == a.dtype());
+    const Math math(Numbers, {a, b});
+    return math.result(sum(math(a) * math(b), {0}));
+  });
+  lower_accumulating("addmm baddbmm", product_of);
+  lower_accumulating("addmv", [](Value matrix, Value vector) { return sum(matrix * vector, {1}); });
+  lower_accumulating("addr", [](Value column, Value row) {
+    decline_unless(column.rank() == 1 && row.rank() == 1);
+    return unsqueeze(column, 1) * row;
+  });
+  lower_accumulating("addbmm", [](Value a, Value b) {
+    decline_unless(a.rank() == 3 && b.rank() == 3 && a.size(0) == b.size(0));
+    return sum(product_of(a, b), {0});
+  });
+});
+
+ConvSpec conv_spec(Value weight, DimsRef stride, DimsRef padding, DimsRef dilation,
+                   int64_t groups) {
+  decline_unless(weight.rank() >= 3 && weight.rank() <= 5 && weight.elements() > 0 && groups > 0);
+  const size_t rank = weight.rank() - 2;
+  return {one_each(stride, rank), one_each(padding, rank), one_each(dilation, rank), groups};
+}
+
+Dims transposed_shape(Value x, Value weight, const ConvSpec& spec, DimsRef output_padding) {
+  const Dims extra = one_each(output_padding, spec.stride.size());
+  Dims shape{x.size(0), weight.size(1) * spec.groups};
+  for (int dim = 0; dim + 2 < x.rank(); ++dim) {
+    shape.push_back((x.size(dim + 2) - 1) * spec.stride[dim] - 2 * spec.padding[dim] +
+                    spec.dilation[dim] * (weight.size(dim + 2) - 1) + extra[dim] + 1);
+    decline_unless(shape.back() > 0);
+  }
+  return shape;
+}
+
+void follow_channels_last(Call& call, int result, const Tensor& x, const Tensor& weight) {
+  call.lay_out(result, Strides::MemoryFormat, suggests_channels_last(weight) ? weight : x);
+}
+
+const Topic convolutions([] {
+  lower("convolution", [](Call& call, const Tensor& x, const Tensor& weight, Value bias,
+                          DimsRef stride, DimsRef padding, DimsRef dilation, bool transposed,
+                          DimsRef output_padding, int64_t groups) {
+    const Math math(Floats, {x, weight, bias});
+    const ConvSpec spec = conv_spec(weight, stride, padding, dilation, groups);
+    decline_unless(x.rank() == weight.rank() && product(DimsRef(x.shape()).drop_front()) > 0);
+    decline_unless(llvm::all_of(output_padding, [](int64_t extra) { return extra >= 0; }));
+    Value y = transposed ? conv_input_grad(math(x), math(weight),
+                                           transposed_shape(x, weight, spec, output_padding), spec)
+                         : conv(math(x), math(weight), spec);
+    leave_to_faster_library(y, weight, groups);
+    if (bias) {
+      decline_unless(bias.shape() == Dims{y.size(1)});
+      y = y + aligned_at(math(bias), 1, y.rank());
+    }
+    follow_channels_last(call, 0, x, weight);
+    return math.result(y);
+  });
+
+  lower("convolution_backward",
+        [](Call& call, Value grad, const Tensor& x, const Tensor& weight, Unused /*bias_sizes*/,
+           DimsRef stride, DimsRef padding, DimsRef dilation, bool transposed,
+           Unused /*output_padding*/, int64_t groups, DimsRef wanted) {
+          const Math math(Floats, {grad, x, weight});
+          const ConvSpec spec = conv_spec(weight, stride, padding, dilation, groups);
+          decline_unless(grad.rank() == weight.rank());
+          leave_to_faster_library(grad, weight, groups);
+          const Value dy = math(grad);
+          std::array<Value, 3> grads;
+          if (wanted[0] != 0) {
+            grads[0] = transposed ? conv(dy, math(weight), spec)
+                                  : conv_input_grad(dy, math(weight), x.shape(), spec);
+            decline_unless(grads[0].shape() == x.shape());
+            follow_channels_last(call, 0, x, weight);
+          }
+          if (wanted[1] != 0) {
+            grads[1] = transposed ? conv_weight_grad(math(x), dy, weight.shape(), spec)
+                                  : conv_weight_grad(dy, math(x), weight.shape(), spec);
+            follow_channels_last(call, 1, x, weight);
+          }
+          if (wanted[2] != 0) grads[2] = sum(dy, joined({0}, dims_between(2, dy.rank())));
+          for (Value& each : grads) each = math.result(each);
+          return grads;
+        });
+});
+
+// [..., rows of a, rows of b, columns]
+Value differences(Value a, Value b) {
+  decline_unless(a.rank() >= 2 && b.rank() >= 2 && a.shape().back() == b.shape().back());
+  decline_unless(!is_half(a.dtype()));
+  return unsqueeze(a, a.rank() - 1) - unsqueeze(b, b.rank() - 2);
+}
+
+// The derivative of a p-norm, which came to `distance`, by one of its elements.
+Value norm_slope(Value x, Value distance, double p) {
+  if (p == 0) return filled_like(x, 0);
+  if (p == 1) return sign(x);
+  if (p == kInfinity) return where(equal(abs(x), distance), sign(x), 0);
+  const Value scale = where(equal(distance, 0), 0, p == 2 ? 1 / distance : power(distance, 1 - p));
+  return p == 2 ? x * scale : where(equal(x, 0), 0, sign(x) * power(abs(x), p - 1) * scale);
+}
+
+const Topic distances([] {
+  lower("_cdist_forward", [](Value a, Value b, double p) {
+    const Math math(Floats, {a, b});
+    decline_unless(p >= 0);
+    const Value apart = differences(a, b);
+    return vector_norm(apart, p, {apart.rank() - 1}, false);
+  });
+  lower("_cdist_backward", [](Value grad, Value a, Value b, double p, Value distance) {
+    const Math math(Floats, {grad, a, b, distance});
+    const Value apart = differences(a, b);
+    const Value slope = norm_slope(apart, unsqueeze(distance, distance.rank()), p);
+    return sum(unsqueeze(grad, grad.rank()) * slope, {apart.rank() - 2});
+  });
+});
+
+}  // namespace
+}  // namespace quickmatch::lowering

@@ -1,0 +1,215 @@
+// Sums, extremes, moments, norms, running totals and softmax.
+#include "lowerings/common.h"
+
+namespace quickmatch::lowering {
+namespace {
+
+using enum Domain;
+using OptionalDims = std::optional<Dims>;
+using OptionalType = std::optional<DType>;
+
+// Takes x to the type in which eager totals it, and then to the type for arithmetic on that.
+struct Totalling {
+  Totalling(Call& call, Value x, OptionalType requested) {
+    const DType natural = is_float(x.dtype()) ? x.dtype() : DType::I64;
+    dtype = call.out_dtype().value_or(requested.value_or(natural));
+    decline_unless(dtype == requested.value_or(dtype));
+    const Value converted = convert(x, dtype);
+    terms = Math(Any, {converted})(converted);
+  }
+
+  Value reduced(Combiner combiner, const OptionalDims& dims, bool keep_dims) const {
+    return convert(
+        reduce(terms, combiner_for(combiner, dtype), reduced_dims(terms, dims), keep_dims), dtype);
+  }
+
+  Value scanned(Combiner combiner, int64_t dim) const {
+    decline_unless(dtype != DType::Bool);
+    if (terms.rank() == 0) return convert(terms, dtype);
+    const Value wide = dtype == DType::F32 ? convert(terms, DType::F64) : terms;
+    return convert(scan(wide, combiner, wrap_dim(dim, terms.rank())), dtype);
+  }
+
+  DType dtype;
+  Value terms;
+};
+
+// For operations that have no answer for no elements, and whose out= tensor must not convert.
+Value extreme(Call& call, Value x, Combiner combiner, const OptionalDims& named, bool keep_dims) {
+  const Math math(Any, {x});
+  const Dims dims = reduced_dims(x, named);
+  decline_unless(elements_along(x, dims) > 0 && call.out_dtype().value_or(x.dtype()) == x.dtype());
+  return math.result(reduce(math(x), combiner, dims, keep_dims));
+}
+
+// The first place along `dim` that holds the extreme, or a NaN.
+Value position_of(Value input, Combiner combiner, int64_t dim, bool keep_dims) {
+  const Value x = Math(Any, {input})(input);
+  if (x.rank() == 0) return constant(x.graph(), DType::I64, 0);
+  dim = wrap_dim(dim, x.rank());
+  decline_unless(x.size(dim) > 0);
+  Value found = equal(x, reduce(x, combiner, {dim}, true));
+  if (is_float(x.dtype())) found = found | is_nan(x);
+  const DType counter = x.size(dim) < std::numeric_limits<int32_t>::max() ? DType::I32 : DType::I64;
+  const Value places = where(found, iota(x.graph(), x.shape(), dim, counter), x.size(dim) - 1);
+  return convert(reduce(places, Combiner::Min, {dim}, keep_dims), DType::I64);
+}
+
+void lower_extremes(const std::string& name, Combiner combiner) {
+  lower(name, [=](Call& call, Value x) { return extreme(call, x, combiner, {}, false); });
+  lower("a" + name, [=](Call& call, Value x, const Dims& dims, bool keep_dims) {
+    return extreme(call, x, combiner, dims, keep_dims);
+  });
+  lower(name + ".dim", [=](Call& call, Value x, int64_t dim, bool keep_dims) {
+    return std::array{extreme(call, x, combiner, Dims{dim}, keep_dims),
+                      position_of(x, combiner, dim, keep_dims)};
+  });
+  lower("arg" + name, [=](Value x, std::optional<int64_t> dim, bool keep_dims) {
+    decline_unless(x.dtype() != DType::Bool);
+    if (dim) return position_of(x, combiner, *dim, keep_dims);
+    return reshape(position_of(flattened(x), combiner, 0, false),
+                   Dims(keep_dims ? x.rank() : 0, 1));
+  });
+}
+
+void lower_quantifier(const std::string& name, Combiner combiner) {
+  const auto holds = [=](Value x, const OptionalDims& named, bool keep_dims) {
+    const Dims dims = named && named->empty() ? Dims{} : reduced_dims(x, named);
+    const Value result = reduce(to_bool(x), combiner, dims, keep_dims);
+    return x.dtype() == DType::U8 ? convert(result, DType::U8) : result;
+  };
+  lower(name, [=](Value x) { return holds(x, {}, false); });
+  lower(name + ".dim", [=](Value x, int64_t dim, bool keep) { return holds(x, Dims{dim}, keep); });
+  lower(name + ".dims", holds);
+}
+
+// The variance or standard deviation, and the mean.
+std::array<Value, 2> moments(Value input, const OptionalDims& named,
+                             std::optional<double> correction, bool keep_dims, bool root) {
+  const Math math(Floats, {input});
+  const Value x = math(input);
+  const Dims dims = reduced_dims(x, named);
+  const double freedom = static_cast<double>(elements_along(x, dims)) - correction.value_or(1);
+  decline_unless(freedom > 0);  // eager warns
+  const Value center = mean(x, dims, true);
+  const Value variance = sum(square(x - center), dims, keep_dims) / freedom;
+  return {math.result(root ? sqrt(variance) : variance),
+          math.result(reshape(center, variance.shape()))};
+}
+
+Value norm(Value x, double p, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
+  const Value converted = convert(x, dtype.value_or(x.dtype()));
+  const Math math(Floats, {converted});
+  return math.result(vector_norm(math(converted), p, reduced_dims(x, dims), keep_dims));
+}
+
+Value below_maximum(Value x, DimsRef dims) { return x - reduce(x, Combiner::Max, dims, true); }
+
+Value softmax(Value x, DimsRef dims) {
+  const Value weights = exp(below_maximum(x, dims));
+  return weights * (1 / sum(weights, dims, true));
+}
+
+const Topic totals([] {
+  lower("sum.dim_IntList",
+        [](Call& call, Value x, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
+          return Totalling(call, x, dtype).reduced(Combiner::Add, dims, keep_dims);
+        });
+  lower("nansum",
+        [](Call& call, Value x, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
+          const Value known = where(is_nan(widen(x)), 0, x);
+          return Totalling(call, known, dtype).reduced(Combiner::Add, dims, keep_dims);
+        });
+  lower("prod", [](Call& call, Value x, OptionalType dtype) {
+    return Totalling(call, x, dtype).reduced(Combiner::Mul, {}, false);
+  });
+  lower("prod.dim_int", [](Call& call, Value x, int64_t dim, bool keep_dims, OptionalType dtype) {
+    return Totalling(call, x, dtype).reduced(Combiner::Mul, Dims{dim}, keep_dims);
+  });
+  lower("mean.dim", [](Call& call, Value x, const OptionalDims& dims, bool keep_dims,
+                       OptionalType requested) {
+    const DType dtype = Totalling(call, x, requested).dtype;
+    decline_unless(is_float(dtype));
+    return convert(mean(convert(x, math_type(dtype)), reduced_dims(x, dims), keep_dims), dtype);
+  });
+  lower("count_nonzero.dim_IntList", [](Value x, const Dims& dims) {
+    return sum(convert(to_bool(x), DType::I64), reduced_dims(x, dims));
+  });
+  lower("trace", [](Call& call, Value x) {
+    decline_unless(x.rank() == 2 && x.dtype() != DType::Bool && !is_half(x.dtype()));
+    const Value diagonal = view(x, {{std::min(x.size(0), x.size(1))}, {x.size(1) + 1}});
+    return Totalling(call, diagonal, {}).reduced(Combiner::Add, {}, false);
+  });
+
+  lower("cumsum", [](Call& call, Value x, int64_t dim, OptionalType dtype) {
+    return Totalling(call, x, dtype).scanned(Combiner::Add, dim);
+  });
+  lower("cumprod", [](Call& call, Value x, int64_t dim, OptionalType dtype) {
+    return Totalling(call, x, dtype).scanned(Combiner::Mul, dim);
+  });
+});
+
+const Topic extremes([] {
+  lower_extremes("max", Combiner::Max);
+  lower_extremes("min", Combiner::Min);
+  lower("aminmax", [](Call& call, Value x, std::optional<int64_t> dim, bool keep_dims) {
+    const Dims dims = dim ? Dims{*dim} : Dims{};
+    return std::array{extreme(call, x, Combiner::Min, dims, keep_dims),
+                      extreme(call, x, Combiner::Max, dims, keep_dims)};
+  });
+  lower_quantifier("any", Combiner::Max);
+  lower_quantifier("all", Combiner::Min);
+});
+
+const Topic spreads([] {
+  for (const bool root : {false, true}) {
+    const std::string name = root ? "std" : "var";
+    lower(name + ".correction", [=](Call& call, Value x, const OptionalDims& dims,
+                                    std::optional<double> correction, bool keep_dims) {
+      decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+      return moments(x, dims, correction, keep_dims, root)[0];
+    });
+    lower(name + "_mean.correction",
+          [=](Value x, const OptionalDims& dims, std::optional<double> correction, bool keep_dims) {
+            return moments(x, dims, correction, keep_dims, root);
+          });
+  }
+
+  lower("linalg_vector_norm", norm);
+  lower("norm.ScalarOpt_dim",
+        [](Value x, std::optional<double> p, const Dims& dims, bool keep_dims) {
+          return norm(x, p.value_or(2), dims, keep_dims, {});
+        });
+  lower("norm.ScalarOpt_dim_dtype",
+        [](Value x, std::optional<double> p, const Dims& dims, bool keep_dims, DType dtype) {
+          return norm(x, p.value_or(2), dims, keep_dims, dtype);
+        });
+});
+
+const Topic softmaxes([] {
+  lower("_softmax", [](Value x, int64_t dim, bool half_to_float) {
+    decline_unless(!half_to_float);
+    const Math math(Floats, {x});
+    return math.result(softmax(math(x), reduced_dims(x, Dims{dim})));
+  });
+  lower("_log_softmax", [](Value x, int64_t dim, bool half_to_float) {
+    decline_unless(!half_to_float);
+    const Math math(Floats, {x});
+    const Dims dims = reduced_dims(x, Dims{dim});
+    const Value shifted = below_maximum(math(x), dims);
+    return math.result(shifted - log(sum(exp(shifted), dims, true)));
+  });
+  lower("_softmax_backward_data", [](Value grad, Value y, int64_t dim) {
+    const Math math(Floats, {grad, y});
+    const Value expected = sum(math(grad) * math(y), reduced_dims(y, Dims{dim}), true);
+    return math.result(math(y) * (math(grad) - expected));
+  });
+  lower("_log_softmax_backward_data", [](Value grad, Value y, int64_t dim) {
+    const Math math(Floats, {grad, y});
+    const Value total = sum(math(grad), reduced_dims(y, Dims{dim}), true);
+    return math.result(math(grad) - exp(math(y)) * total);
+  });
+});
+
+}  // namespace
+}  // namespace quickmatch::lowering

@@ -1,0 +1,139 @@
+// Elementwise functions of one tensor.
+#include <cmath>
+#include <numbers>
+
+#include "lowerings/common.h"
+
+namespace quickmatch::lowering {
+namespace {
+
+using std::numbers::ln2;
+
+// From here on, x * x + 1 is x * x in either precision.
+constexpr double kHuge = 0x1p28;
+
+// Exact at the powers of `base`, which programs round to count digits.
+Value logarithm(Value x, double base) {
+  const Value result = log(convert(x, DType::F64)) * (1 / std::log(base));
+  if (x.dtype() != DType::F64) return convert(result, x.dtype());
+  return where(abs(result - round(result)) <= abs(result) * 0x1p-52, round(result), result);
+}
+
+// exp(x) / 2, where exp(x) alone might overflow.
+Value half_exp(Value x) {
+  const Value root = exp(0.5 * x);
+  return 0.5 * root * root;
+}
+
+Value other_leg(Value x) { return sqrt((1 - x) * (1 + x)); }
+
+template <Op kRounding>
+Value rounded(Value x) {
+  return is_float(x.dtype()) ? pointwise(kRounding, {x}) : x;
+}
+
+Value is_infinity(Value x, double infinity) {
+  return is_float(x.dtype()) ? equal(x, infinity) : filled_like(to_bool(x), 0);
+}
+
+const Topic exponentials([] {
+  using enum Domain;
+  lower_unary("sqrt", Reals, sqrt);
+  lower_unary("rsqrt", Reals, [](Value x) { return 1 / sqrt(x); });
+  lower_unary("reciprocal", Reals, [](Value x) { return 1 / x; });
+  lower_unary("exp", Reals, exp);
+  lower_unary("exp2", Reals, [](Value x) { return power(2, x); });
+  lower_unary("expm1", Reals, expm1);
+  lower_unary("log", Reals, log);
+  lower_unary("log1p", Reals, log1p);
+  lower_unary("log2", Reals, [](Value x) { return logarithm(x, 2); });
+  lower_unary("log10", Reals, [](Value x) { return logarithm(x, 10); });
+  lower_unary("erf", Reals, erf);
+  lower_unary("special_entr", Reals,
+              [](Value x) { return where(x < 0, -kInfinity, where(equal(x, 0), 0, -x * log(x))); });
+});
+
+const Topic trigonometry([] {
+  using enum Domain;
+  lower_unary("sin", Reals, sin);
+  lower_unary("cos", Reals, cos);
+  lower_unary("tan", Reals, tan);
+  lower_unary("asin", Reals, [](Value x) { return arctan2(x, other_leg(x)); });
+  lower_unary("acos", Reals, [](Value x) { return arctan2(other_leg(x), x); });
+  lower_unary("atan", Reals, [](Value x) { return arctan2(x, 1); });
+  lower_unary("sinc", Reals, [](Value x) {
+    const Value angle = x * std::numbers::pi;
+    return where(equal(x, 0), 1, sin(angle) / angle);
+  });
+
+  lower_unary("tanh", Reals, tanh);
+  lower_unary("sinh", Reals, [](Value x) {
+    const Value grown = expm1(abs(x));
+    return copy_sign(where(abs(x) > 80, half_exp(abs(x)), 0.5 * (grown + grown / (grown + 1))), x);
+  });
+  lower_unary("cosh", Reals, [](Value x) {
+    const Value grown = exp(abs(x));
+    return where(abs(x) > 80, half_exp(abs(x)), 0.5 * grown + 0.5 / grown);
+  });
+  lower_unary("asinh", Reals, [](Value x) {
+    const Value size = abs(x);
+    const Value excess = size + square(x) / (1 + sqrt(1 + square(x)));
+    return copy_sign(where(size > kHuge, log(size) + ln2, log1p(excess)), x);
+  });
+  lower_unary("acosh", Reals, [](Value x) {
+    const Value excess = x - 1 + sqrt(x - 1) * sqrt(x + 1);
+    return where(x > kHuge, log(x) + ln2, log1p(excess));
+  });
+  lower_unary("atanh", Reals,
+              [](Value x) { return copy_sign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x); });
+});
+
+const Topic signs_and_rounding([] {
+  using enum Domain;
+  lower_unary("neg", Numbers, [](Value x) { return -x; });
+  lower("abs", Strides::Elementwise, [](Call& call, Value x) {
+    decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+    const Math math(Numbers, {x});
+    return math.result(abs(math(x)));
+  });
+  lower_unary("sign sgn", Any, sign);
+  lower_unary("signbit", Any, sign_bit);
+  lower_unary("bitwise_not", Bits, [](Value x) { return ~x; });
+  lower_unary("logical_not", Any, [](Value x) { return ~to_bool(x); });
+
+  lower_unary("floor", Numbers, rounded<Op::Floor>);
+  lower_unary("ceil", Numbers, rounded<Op::Ceil>);
+  lower_unary("round", Numbers, rounded<Op::Round>);
+  lower_unary("trunc", Numbers, rounded<Op::Trunc>);
+  lower_unary("frac", Floats, [](Value x) { return x - trunc(x); });
+  lower("round.decimals", [](Value x, int64_t decimals) {
+    const Math math(Floats, {x});
+    const double scale = std::pow(10.0, std::abs(decimals));
+    return math.result(decimals < 0 ? round(math(x) / scale) * scale
+                                    : round(math(x) * scale) / scale);
+  });
+});
+
+const Topic non_finite([] {
+  using enum Domain;
+  lower_unary("isnan", Any, is_nan);
+  lower_unary("isposinf", Any, [](Value x) { return is_infinity(x, kInfinity); });
+  lower_unary("isneginf", Any, [](Value x) { return is_infinity(x, -kInfinity); });
+
+  using Replacement = std::optional<Scalar>;
+  lower("nan_to_num", Strides::Preserve,
+        [](Call& call, Value x, Replacement nan, Replacement highest, Replacement lowest) {
+          decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+          if (!is_float(x.dtype())) return x;
+          const auto chosen = [&](Replacement given, double otherwise) {
+            return given ? given->as(x.dtype()) : like(x, otherwise);
+          };
+          const double limit = greatest_finite(x.dtype());
+          Value result = where(is_nan(widen(x)), chosen(nan, 0), x);
+          result = where(equal(widen(x), kInfinity), chosen(highest, limit), result);
+          return where(equal(widen(x), -kInfinity), chosen(lowest, -limit), result);
+        });
+});
+
+}  // namespace
+}  // namespace quickmatch::lowering

@@ -1,0 +1,172 @@
+#include "support/allocator.h"
+
+#include <malloc.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "backend/backend.h"
+#include "cpu/ir/nest.h"
+#include "support/rounding.h"
+
+namespace quickmatch::cpu {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kPage = 4096;
+constexpr int64_t kHugePage = int64_t{2} << 20;
+constexpr int64_t kLeastMapped = int64_t{128} << 10;  // the C library caches smaller blocks well
+constexpr int64_t kSpareBytes = int64_t{32} << 20;
+
+// Sizes are rounded up by at most a sixteenth; pages that are never touched cost nothing.
+int64_t size_class(int64_t bytes) {
+  return round_up(bytes, static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes))) / 16);
+}
+
+[[noreturn]] void refuse(int64_t bytes) {
+  throw OutOfMemory(
+      join_text("the xla device is out of memory: tried to allocate ", bytes, " bytes"));
+}
+
+char* map_pages(int64_t size, int64_t used) {
+  const int64_t extra = size >= kHugePage ? kHugePage : 0;
+  void* mapped =
+      mmap(nullptr, size + extra, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  auto* start = static_cast<char*>(mapped);
+  if (extra == 0) return start;
+  const int64_t lead = -reinterpret_cast<intptr_t>(start) & (kHugePage - 1);
+  if (lead > 0) munmap(start, lead);
+  munmap(start + lead + size, extra - lead);
+  madvise(start + lead, used / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return start + lead;
+}
+
+// A model that moves here frees its CPU tensors, whose pages the C library would otherwise keep.
+void release_freed_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+// Live and cached blocks together stay near the most that was ever live at once.
+class BlockCache {
+ public:
+  struct Block {
+    char* start = nullptr;
+    int64_t size = 0;
+    uint64_t freed_at = 0;
+  };
+
+  // Never destroyed, because buffers may be freed while the process exits.
+  static BlockCache& instance() {
+    static BlockCache* const cache = [] {
+      const auto unlock = [] { instance().mutex_.unlock(); };
+      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+      return new BlockCache;
+    }();
+    return *cache;
+  }
+
+  Block take(int64_t bytes) {
+    const int64_t size = size_class(bytes);
+    const std::scoped_lock lock(mutex_);
+    Block block;
+    if (const auto fit = free_.lower_bound(size);
+        fit != free_.end() && fit->first <= size + size / 4) {
+      block = fit->second.back();
+      fit->second.pop_back();
+      if (fit->second.empty()) free_.erase(fit);
+      use_.cached_bytes -= block.size;
+    } else {
+      trim(std::max<int64_t>(peak_bytes_ - use_.live_bytes - size, 0) + kSpareBytes);
+      block = {map_pages(size, bytes), size};
+      if (block.start == nullptr) {
+        trim(0);
+        block.start = map_pages(size, bytes);
+      }
+      if (block.start == nullptr) refuse(bytes);
+    }
+    use_.live_bytes += block.size;
+    peak_bytes_ = std::max(peak_bytes_, use_.live_bytes);
+    if (peak_bytes_ - peak_at_release_ >= 2 * kSpareBytes) {
+      peak_at_release_ = peak_bytes_;
+      release_freed_heap();
+    }
+    return block;
+  }
+
+  void give_back(Block block) {
+    const std::scoped_lock lock(mutex_);
+    block.freed_at = ++clock_;
+    free_[block.size].push_back(block);
+    use_.live_bytes -= block.size;
+    use_.cached_bytes += block.size;
+  }
+
+  MemoryUse use() {
+    const std::scoped_lock lock(mutex_);
+    return use_;
+  }
+
+ private:
+  void trim(int64_t limit) {
+    while (use_.cached_bytes > limit) {
+      const auto oldest = std::ranges::min_element(
+          free_, {}, [](const auto& entry) { return entry.second.front().freed_at; });
+      munmap(oldest->second.front().start, oldest->first);
+      use_.cached_bytes -= oldest->first;
+      oldest->second.erase(oldest->second.begin());
+      if (oldest->second.empty()) free_.erase(oldest);
+    }
+  }
+
+  std::mutex mutex_;
+  std::map<int64_t, std::vector<Block>> free_;
+  MemoryUse use_;
+  int64_t peak_bytes_ = 0;
+  int64_t peak_at_release_ = 0;
+  uint64_t clock_ = 0;
+};
+
+}  // namespace
+
+int64_t physical_memory_bytes() {
+  static const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return bytes;
+}
+
+HostMemory allocate(int64_t bytes) {
+  // The kernel might grant more, and then kill the process for using it.
+  if (bytes < 0 || bytes > physical_memory_bytes()) refuse(bytes);
+  if (bytes < kLeastMapped) {
+    void* block = std::aligned_alloc(kCacheLine, round_up(bytes + kReadSlack, kCacheLine));
+    if (block == nullptr) refuse(bytes);
+    return {block, std::free};
+  }
+  // Arrays that are walked together start in different cache sets.
+  const BlockCache::Block block = BlockCache::instance().take(bytes + kReadSlack + kPage);
+  const auto page = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(block.start) / kPage);
+  const int64_t stagger = static_cast<int64_t>(page * 0x9E3779B97F4A7C15 >> 58) * kCacheLine;
+  return {block.start + stagger, [block](void*) { BlockCache::instance().give_back(block); }};
+}
+
+HostMemory with_read_slack(HostMemory memory, int64_t bytes) {
+  const auto last = reinterpret_cast<intptr_t>(memory.get()) + bytes - 1;
+  if (bytes > 0 && last % kPage + kReadSlack < kPage) return memory;
+  HostMemory copy = allocate(bytes);
+  if (bytes > 0) std::memcpy(copy.get(), memory.get(), bytes);
+  return copy;
+}
+
+MemoryUse memory_use() { return BlockCache::instance().use(); }
+
+}  // namespace quickmatch::cpu

@@ -1,0 +1,28 @@
+// Runs a compiled program, and holds its back end to its promises about the arguments.
+#pragma once
+
+#include "backend/backend.h"
+#include "harness/random_graph.h"
+
+namespace quickmatch::testing {
+
+class Harness {
+ public:
+  Harness(Backend& backend, const Program& program);
+
+  std::vector<Array> run();
+
+ private:
+  void upload();
+  void require_intact(bool donated_too) const;
+
+  Backend& backend_;
+  const Program& program_;
+  std::shared_ptr<const Executable> executable_;
+  std::vector<bool> is_donated_;
+  std::vector<Argument> arguments_;
+};
+
+std::vector<std::byte> contents(const Buffer& buffer, int64_t offset = 0);
+
+}  // namespace quickmatch::testing
