@@ -18,11 +18,6 @@ class CheckFailed : public Error {
   int32_t origin;
 };
 
-class OutOfMemory : public Error {
- public:
-  using Error::Error;
-};
-
 // Bytes on a device. They never change: an update in place yields a new Buffer that takes over the
 // memory. So whatever a back end derives from them, such as packed weights, may live with the
 // Buffer. It keeps alive whatever it needs of its back end.

@@ -11,6 +11,7 @@
 #include "ir/op.h"
 #include "ir/type.h"
 #include "ir/window.h"
+#include "support/allocator.h"
 
 namespace quickmatch {
 
@@ -34,9 +35,6 @@ struct Node {
     return is_float(type.dtype) ? std::bit_cast<double>(ints[0]) : static_cast<double>(ints[0]);
   }
 };
-
-// Host memory, with whatever keeps it alive.
-using HostMemory = std::shared_ptr<void>;
 
 // A function that runs on the host in the middle of a graph, such as one of PyTorch's kernels.
 struct HostCall {

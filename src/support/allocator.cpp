@@ -13,17 +13,16 @@
 #include <mutex>
 #include <vector>
 
-#include "backend/backend.h"
-#include "cpu/ir/nest.h"
+#include "support/errors.h"
 #include "support/rounding.h"
 
-namespace quickmatch::cpu {
+namespace quickmatch {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kPage = 4096;
 constexpr int64_t kHugePage = int64_t{2} << 20;
-constexpr int64_t kLeastMapped = int64_t{128} << 10;  // the C library caches smaller blocks well
+constexpr int64_t kMinMapped = int64_t{128} << 10;  // the C library caches smaller blocks well
 constexpr int64_t kSpareBytes = int64_t{32} << 20;
 
 // Sizes are rounded up by at most a sixteenth; pages that are never touched cost nothing.
@@ -85,9 +84,9 @@ class BlockCache {
       block = fit->second.back();
       fit->second.pop_back();
       if (fit->second.empty()) free_.erase(fit);
-      use_.cached_bytes -= block.size;
+      cached_bytes_ -= block.size;
     } else {
-      trim(std::max<int64_t>(peak_bytes_ - use_.live_bytes - size, 0) + kSpareBytes);
+      trim(std::max<int64_t>(peak_bytes_ - live_bytes_ - size, 0) + kSpareBytes);
       block = {map_pages(size, bytes), size};
       if (block.start == nullptr) {
         trim(0);
@@ -95,8 +94,8 @@ class BlockCache {
       }
       if (block.start == nullptr) refuse(bytes);
     }
-    use_.live_bytes += block.size;
-    peak_bytes_ = std::max(peak_bytes_, use_.live_bytes);
+    live_bytes_ += block.size;
+    peak_bytes_ = std::max(peak_bytes_, live_bytes_);
     if (peak_bytes_ - peak_at_release_ >= 2 * kSpareBytes) {
       peak_at_release_ = peak_bytes_;
       release_freed_heap();
@@ -108,22 +107,17 @@ class BlockCache {
     const std::scoped_lock lock(mutex_);
     block.freed_at = ++clock_;
     free_[block.size].push_back(block);
-    use_.live_bytes -= block.size;
-    use_.cached_bytes += block.size;
-  }
-
-  MemoryUse use() {
-    const std::scoped_lock lock(mutex_);
-    return use_;
+    live_bytes_ -= block.size;
+    cached_bytes_ += block.size;
   }
 
  private:
   void trim(int64_t limit) {
-    while (use_.cached_bytes > limit) {
+    while (cached_bytes_ > limit) {
       const auto oldest = std::ranges::min_element(
           free_, {}, [](const auto& entry) { return entry.second.front().freed_at; });
       munmap(oldest->second.front().start, oldest->first);
-      use_.cached_bytes -= oldest->first;
+      cached_bytes_ -= oldest->first;
       oldest->second.erase(oldest->second.begin());
       if (oldest->second.empty()) free_.erase(oldest);
     }
@@ -131,7 +125,8 @@ class BlockCache {
 
   std::mutex mutex_;
   std::map<int64_t, std::vector<Block>> free_;
-  MemoryUse use_;
+  int64_t live_bytes_ = 0;
+  int64_t cached_bytes_ = 0;
   int64_t peak_bytes_ = 0;
   int64_t peak_at_release_ = 0;
   uint64_t clock_ = 0;
@@ -147,7 +142,7 @@ int64_t physical_memory_bytes() {
 HostMemory allocate(int64_t bytes) {
   // The kernel might grant more, and then kill the process for using it.
   if (bytes < 0 || bytes > physical_memory_bytes()) refuse(bytes);
-  if (bytes < kLeastMapped) {
+  if (bytes < kMinMapped) {
     void* block = std::aligned_alloc(kCacheLine, round_up(bytes + kReadSlack, kCacheLine));
     if (block == nullptr) refuse(bytes);
     return {block, std::free};
@@ -167,6 +162,4 @@ HostMemory with_read_slack(HostMemory memory, int64_t bytes) {
   return copy;
 }
 
-MemoryUse memory_use() { return BlockCache::instance().use(); }
-
-}  // namespace quickmatch::cpu
+}  // namespace quickmatch

@@ -1,12 +1,17 @@
-// Memory for buffers and arenas. Freed blocks are kept and reused, because touching fresh pages is
-// an order of magnitude slower than writing to old ones.
+// The one caching allocator, for buffers, arenas and tensors that are copied to the host. Freed
+// blocks are reused, because touching fresh pages is ten times slower than writing to old ones.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
-#include "ir/graph.h"
+namespace quickmatch {
 
-namespace quickmatch::cpu {
+// Host memory, with whatever keeps it alive.
+using HostMemory = std::shared_ptr<void>;
+
+// Generated code never masks a load, so it may read this many bytes past the end of an array.
+inline constexpr int64_t kReadSlack = 512;
 
 // At least `bytes`, aligned to a cache line, and followed by kReadSlack readable bytes. It may be
 // freed on any thread, at any time. Throws OutOfMemory.
@@ -15,12 +20,6 @@ HostMemory allocate(int64_t bytes);
 // Memory from elsewhere, copied only if reading past its end could cross into another page.
 HostMemory with_read_slack(HostMemory memory, int64_t bytes);
 
-struct MemoryUse {
-  int64_t live_bytes = 0;
-  int64_t cached_bytes = 0;
-};
-MemoryUse memory_use();
-
 int64_t physical_memory_bytes();
 
-}  // namespace quickmatch::cpu
+}  // namespace quickmatch

@@ -13,6 +13,11 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
 // One of our own invariants is broken. Never the user's fault.
 class InternalError : public std::logic_error {
  public:

@@ -23,7 +23,7 @@ class Collective {
 
   void run(std::span<void* const> operands, std::span<const int64_t> scalars,
            std::span<HostMemory> results) const {
-    results.back() = cpu::allocate(1);  // the baton
+    results.back() = allocate(1);  // the baton
     *static_cast<char*>(results.back().get()) = 0;
     Progress& own = progress(scalars);
     communicator_.run(plan_, operands.empty() ? nullptr : operands[0], timeout(scalars), own);

@@ -84,7 +84,7 @@ std::exception_ptr make_error(const Parts&... message) {
 // Gloo may use this memory after we have stopped waiting, so its tensors share in it.
 struct Block {
   Block() = default;
-  explicit Block(int64_t bytes) : memory(cpu::allocate(bytes)), bytes(bytes) {}
+  explicit Block(int64_t bytes) : memory(allocate(bytes)), bytes(bytes) {}
 
   char* data() const { return static_cast<char*>(memory.get()); }
   at::Tensor as(at::ScalarType type) const {

@@ -17,9 +17,6 @@ inline constexpr int32_t kNone = -1;
 
 constexpr AxisSet only(int axis) { return AxisSet{1} << axis; }
 
-// Vector loads are never masked, so generated code may read this far past the end of any array.
-inline constexpr int64_t kReadSlack = 512;
-
 // A flattened Row loop keeps a table with an entry for each row of a tile, on the stack.
 inline constexpr int64_t kMostRowsInATile = 1024;
 
