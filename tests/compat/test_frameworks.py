@@ -49,7 +49,7 @@ def test_a_loaded_model_moves_to_the_device_and_changes_mode(tmp_path):
 def fine_tune(*arguments, **environment):
     source = f"""
         import runpy
-        runpy.run_path(r"{ROOT}/tests/programs/fine_tune.py")["main"](*{list(map(str, arguments))})
+        runpy.run_path(r"{ROOT}/tests/compat/fine_tune.py")["main"](*{list(map(str, arguments))})
         """
     return json.loads(script_output(source, timeout=900, **environment).splitlines()[-1])
 

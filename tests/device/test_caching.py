@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import quickmatch
-from support import assert_as_eager, count, graphs_run, script_output
+from support import ROOT, assert_as_eager, count, graphs_run, script_output
 
 
 def training(device, **options):
@@ -45,7 +45,7 @@ def test_a_loop_that_never_syncs_settles_with_steady_memory():
     report = script_output(
         f"""
         import random, resource, sys
-        sys.path.insert(0, {__file__.rpartition("/")[0]!r})
+        sys.path[:0] = [r"{ROOT}/tests", r"{ROOT}/tests/device"]
         from test_caching import count, training
 
         model, step = training("xla")

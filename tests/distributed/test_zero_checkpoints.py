@@ -31,8 +31,9 @@ from ranks import (
 )
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
-# Written by `resume_and_train(0, directory, 2)` on two ranks.
-VERSION_1 = Path(__file__).parent / "zero_checkpoint_v1"
+# Written by `resume_and_train(0, directory, 2)` on two ranks.from support import ROOT
+
+VERSION_1 = ROOT / "tests/data/zero_checkpoint_v1"
 
 
 def fresh(dtype=torch.float32):

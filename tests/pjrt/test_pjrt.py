@@ -67,22 +67,22 @@ def test_two_ranks_of_zero_match_eager():
 
 def test_a_slice_of_the_devices_tests_passes(plugin):
     assert_tests_pass(
-        "plugin_cases.py",
-        "test_errors.py::test_work_around_a_failure_stands",
-        "test_errors.py::test_a_library_call_fails_at_the_flush_like_a_check",
-        "test_library_calls.py::test_types_that_the_compiler_lacks_are_carried",
-        "test_process.py::test_a_process_exits_cleanly[daemons in a loop]",
+        "pjrt/plugin_cases.py",
+        "device/test_errors.py::test_work_around_a_failure_stands",
+        "device/test_errors.py::test_a_library_call_fails_at_the_flush_like_a_check",
+        "device/test_fallbacks.py::test_types_that_the_compiler_lacks_are_carried",
+        "device/test_process.py::test_a_process_exits_cleanly[daemons in a loop]",
     )
 
 
 @pytest.mark.slow
 def test_the_devices_tests_pass(plugin):
     assert_tests_pass(
-        "test_aliasing.py",
-        "test_errors.py",
-        "test_serialization.py",
-        "test_threads.py",
-        "test_process.py::test_a_process_exits_cleanly",
+        "device/test_aliasing.py",
+        "device/test_errors.py",
+        "device/test_serialization.py",
+        "device/test_threads.py",
+        "device/test_process.py::test_a_process_exits_cleanly",
     )
 
 
