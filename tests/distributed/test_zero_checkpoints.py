@@ -29,10 +29,10 @@ from ranks import (
     train_eagerly,
     weights,
 )
+from support import ROOT
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
-# Written by `resume_and_train(0, directory, 2)` on two ranks.from support import ROOT
-
+# Written by `resume_and_train(0, directory, 2)` on two ranks.
 VERSION_1 = ROOT / "tests/data/zero_checkpoint_v1"
 
 
