@@ -47,13 +47,18 @@ add_library(quickmatch_core STATIC ${core_sources})
 target_include_directories(quickmatch_core PUBLIC src)
 target_link_libraries(quickmatch_core PUBLIC static_llvm Threads::Threads ${CMAKE_DL_LIBS})
 
+# Lowerings register themselves from static initializers, which a static library would drop.
+file(GLOB_RECURSE lowering_sources CONFIGURE_DEPENDS src/lowerings/*.cpp)
+add_library(quickmatch_lowerings OBJECT ${lowering_sources})
+target_link_libraries(quickmatch_lowerings PUBLIC quickmatch_core)
+
 find_package(GTest QUIET)
 if(TARGET GTest::gmock)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(core_tests ${test_sources})
   target_include_directories(core_tests PRIVATE tests/cpp)
   target_compile_options(core_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-  target_link_libraries(core_tests PRIVATE quickmatch_core GTest::gmock GTest::gtest_main)
+  target_link_libraries(core_tests PRIVATE quickmatch_lowerings GTest::gmock GTest::gtest_main)
   # The PJRT tests look for XLA's CPU plugin among Python's packages. It has no sanitizers.
   if(Python_EXECUTABLE AND NOT QUICKMATCH_SANITIZE)
     execute_process(COMMAND ${Python_EXECUTABLE} -c
@@ -66,10 +71,9 @@ endif()
 
 if(QUICKMATCH_PYTHON)
   include(cmake/torch.cmake)
-  file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS
-       src/lowerings/*.cpp src/lazy/*.cpp src/bridge/*.cpp)
+  file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS src/lazy/*.cpp src/bridge/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${bridge_sources})
-  target_link_libraries(_C PRIVATE quickmatch_core libtorch)
+  target_link_libraries(_C PRIVATE quickmatch_lowerings libtorch)
   if(SKBUILD)
     install(TARGETS _C LIBRARY DESTINATION quickmatch)
   else()

@@ -112,6 +112,9 @@ class Call {
   // The schema's, without out= tensors, generator, layout, device and pin_memory.
   std::vector<Argument> arguments;
   DType default_dtype = DType::F32;
+  // Whether to decline where PyTorch's CPU kernel is faster than the CPU compiler's code. False on
+  // a PJRT plugin, and in strict mode, which asks for compiled code.
+  bool may_fall_back_for_speed = false;
 
   // The element type of the first out= tensor, if any. Asking takes over the duty to check it.
   virtual std::optional<DType> out_dtype() = 0;

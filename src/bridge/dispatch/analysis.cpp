@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "bridge/device/backend_selection.h"
 #include "bridge/dispatch/result_strides.h"
 #include "lazy/mode.h"
 #include "passes/dead_code.h"
@@ -30,6 +31,7 @@ class Trial final : public lowering::Call {
 
   Trial(const Arguments& call, Ask ask) : call_(call), ask_(std::move(ask)) {
     default_dtype = to_dtype(c10::get_default_dtype_as_scalartype()).value_or(DType::F32);
+    may_fall_back_for_speed = mode() != Mode::Strict && !runs_on_plugin();
     for (int index = 0; index < std::ssize(call.values); ++index) {
       if (call.op.parameters[index].is_hidden) continue;
       arguments.push_back(argument(call.values[index], index));

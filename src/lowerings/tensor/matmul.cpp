@@ -1,7 +1,5 @@
 // Matrix products, convolutions and distances.
-#include "bridge/device/backend_selection.h"
 #include "cpu/target/capability.h"
-#include "lazy/mode.h"
 #include "lowerings/common.h"
 
 namespace quickmatch::lowering {
@@ -9,21 +7,22 @@ namespace {
 
 using enum Domain;
 
-// Strict mode asks for compiled code, whether or not it is the fastest.
-void leave_to_faster_library(DType dtype, int64_t rows, int64_t columns, int64_t depth) {
-  decline_unless(!is_half(dtype) || bridge::mode() == Mode::Strict || bridge::runs_on_plugin() ||
+void leave_to_faster_library(const Call& call, DType dtype, int64_t rows, int64_t columns,
+                             int64_t depth) {
+  decline_unless(!is_half(dtype) || !call.may_fall_back_for_speed ||
                  cpu::generates_fastest_product(cpu::Target::host(), dtype, rows, columns, depth));
 }
 
-void leave_to_faster_library(Value a, Value b) {
+void leave_to_faster_library(const Call& call, Value a, Value b) {
   if (a.rank() < 2 || b.rank() < 2) return;
-  leave_to_faster_library(a.dtype(), a.size(a.rank() - 2), b.shape().back(), a.shape().back());
+  leave_to_faster_library(call, a.dtype(), a.size(a.rank() - 2), b.shape().back(),
+                          a.shape().back());
 }
 
 // `y` is the convolution's result, or its gradient.
-void leave_to_faster_library(Value y, Value weight, int64_t groups) {
+void leave_to_faster_library(const Call& call, Value y, Value weight, int64_t groups) {
   if (y.elements() == 0) return;
-  leave_to_faster_library(weight.dtype(), y.elements() / y.size(1), weight.size(0) / groups,
+  leave_to_faster_library(call, weight.dtype(), y.elements() / y.size(1), weight.size(0) / groups,
                           weight.elements() / weight.size(0));
 }
 
@@ -36,7 +35,7 @@ Value product_of(Value a, Value b) {
 Value multiply(Call& call, Value a, Value b) {
   const Math math(Numbers, {a, b});
   decline_unless(call.out_dtype().value_or(a.dtype()) == a.dtype());
-  leave_to_faster_library(a, b);
+  leave_to_faster_library(call, a, b);
   return math.result(product_of(math(a), math(b)));
 }
 
@@ -46,7 +45,7 @@ void lower_accumulating(std::string_view names, Value (*product)(Value, Value)) 
     const Math math(Numbers, {x, a, b});
     decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
     decline_unless(is_float(x.dtype()) || (!is_float(beta.dtype()) && !is_float(alpha.dtype())));
-    leave_to_faster_library(a, b);
+    leave_to_faster_library(call, a, b);
     Value result = product(math(a), math(b));
     const Value addend = broadcast_to(math(x), result.shape());
     if (alpha != 1) result = result * math(alpha);
@@ -108,7 +107,7 @@ const Topic convolutions([] {
     Value y = transposed ? conv_input_grad(math(x), math(weight),
                                            transposed_shape(x, weight, spec, output_padding), spec)
                          : conv(math(x), math(weight), spec);
-    leave_to_faster_library(y, weight, groups);
+    leave_to_faster_library(call, y, weight, groups);
     if (bias) {
       decline_unless(bias.shape() == Dims{y.size(1)});
       y = y + aligned_at(math(bias), 1, y.rank());
@@ -124,7 +123,7 @@ const Topic convolutions([] {
           const Math math(Floats, {grad, x, weight});
           const ConvSpec spec = conv_spec(weight, stride, padding, dilation, groups);
           decline_unless(grad.rank() == weight.rank());
-          leave_to_faster_library(grad, weight, groups);
+          leave_to_faster_library(call, grad, weight, groups);
           const Value dy = math(grad);
           std::array<Value, 3> grads;
           if (wanted[0] != 0) {
