@@ -6,7 +6,7 @@
 #include <functional>
 #include <memory>
 
-#include "bridge/distributed/watch.h"
+#include "bridge/distributed/health_monitor.h"
 #include "ir/graph.h"
 
 namespace c10d {

@@ -1,4 +1,4 @@
-#include "bridge/distributed/watch.h"
+#include "bridge/distributed/health_monitor.h"
 
 #include <algorithm>
 #include <map>
