@@ -113,7 +113,8 @@ def classify(name, lowered, calls):
 
 
 def lowered_operators():
-    return {name.removeprefix("aten::") for name in quickmatch._C.lowered_operations()}
+    served = quickmatch._C.lowered_operations().values()
+    return {name.removeprefix("aten::") for name in set().union(*served)}
 
 
 def core_groups():

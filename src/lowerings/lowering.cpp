@@ -81,7 +81,7 @@ const std::vector<Tensor>& unpack(const Argument& argument,
 
 Scalar unpack(const Argument& argument, std::type_identity<Scalar>) {
   if (const auto* tensor = std::get_if<Tensor>(&argument)) {
-    if (!tensor->scalar) decline();
+    if (!tensor->scalar) throw Declined("it needs the value of a device tensor as a number");
     return *tensor->scalar;
   }
   return expect<Scalar>(argument);

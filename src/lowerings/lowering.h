@@ -3,15 +3,18 @@
 //   lower("silu_backward", [](Value grad, Value x) { ... return value; });
 //
 // A lowering runs once for each signature (shapes, strides, types, plain arguments and guards), on
-// a graph of its own. That graph is the operation's shape rule, and is copied into each step.
-// If the lowering throws Error, as the builder does on any misfit, PyTorch's CPU kernel takes the
-// call, and so raises eager's own exception if there is one. A structured operation's C++ meta
-// function has already accepted the arguments; any other lowering must refuse what eager refuses.
+// a graph of its own. That graph gives the results' shapes, and is copied for each recorded call.
+//
+// If a lowering throws, the call falls back to PyTorch's CPU kernel, which raises eager's own
+// exception if the arguments are invalid. If eager accepts them, the exception had to be Declined:
+// any other is reported as a bug in Quickmatch. A structured operator's C++ meta function has
+// already validated the arguments; any other lowering must throw on all that eager refuses.
 #pragma once
 
 #include <array>
 #include <functional>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -25,7 +28,8 @@ namespace quickmatch::lowering {
 
 class Call;
 
-// Something that a lowering asked about a scalar. Its graph is reused while the answers hold.
+// Something that a lowering asked about a scalar. With its answer it is a guard: the lowering's
+// graph is reused for later calls only while every question has the same answer.
 struct Question {
   enum class Kind : uint8_t { Equal, Less, Greater, Difference, Value, ValueIfSteady };
   Kind kind = Kind::Value;
@@ -36,8 +40,8 @@ struct Question {
   bool operator==(const Question&) const = default;
 };
 
-// A Python number or a 0-dim CPU tensor. Its value is data that may change with every run. Each
-// comparison leaves a guard on its outcome alone, which is cheap: `if (alpha == 1)`.
+// A Python number or a 0-dim CPU tensor. Its value is an input of the graph, so it may change with
+// every run. A comparison such as `alpha == 1` guards on its outcome alone, not on the value.
 class Scalar {
  public:
   Scalar(Call& call, int index, DType dtype) : call_(&call), index_(index), dtype_(dtype) {}
@@ -48,9 +52,9 @@ class Scalar {
   // These guard on the exact value, so each new one costs a compilation.
   double real() const;
   int64_t integer() const;
-  // The same for the first few values that this signature meets, and nothing after that.
+  // Like real() for the first few values that this signature sees. Empty once it keeps changing.
   std::optional<double> if_steady() const;
-  // Guards on this difference alone, so both may go on changing together.
+  // Guards on the difference alone, so both scalars may go on changing together.
   double minus(const Scalar& other) const;
 
   bool operator==(double number) const { return ask(Question::Kind::Equal, -1, number); }
@@ -75,7 +79,7 @@ class Scalar {
 // absent or undefined one is a null Value.
 struct Tensor : Value {
   Dims strides;
-  // A Python number in a tensor's place, of type Bool, I64 or F64. It ranks last in promotion.
+  // A Python number in a tensor's place, of type Bool, I64 or F64. It counts least in promotion.
   bool is_number = false;
   std::optional<Scalar> scalar;  // set for those, and for 0-dim CPU tensors
   int operand = -1;              // which of the call's device tensors this is
@@ -116,7 +120,7 @@ class Call {
   // a PJRT plugin, and in strict mode, which asks for compiled code.
   bool may_fall_back_for_speed = false;
 
-  // The element type of the first out= tensor, if any. Asking takes over the duty to check it.
+  // The element type of the first out= tensor, if any. A lowering that asks must also check it.
   virtual std::optional<DType> out_dtype() = 0;
   // An i64[] that is drawn from the call's generator each time the call is recorded.
   virtual Value random_key() = 0;
@@ -134,16 +138,24 @@ class Call {
 
   // The rest is for the bridge.
   virtual ~Call() = default;
-  // 0 or 1 for a comparison, the bits of a difference, or else the scalar's own word.
+  // 0 or 1 for a comparison, the bits of a difference, or else the scalar's own 64 bits.
   virtual std::optional<int64_t> answer(const Question& question) = 0;
   std::vector<Write> writes;
   std::vector<Layout> layouts;
 };
 
-// Leaves the call to PyTorch's CPU kernel.
-[[noreturn]] inline void decline() { throw Error("the lowering declined"); }
-inline void decline_unless(bool supported) {
-  if (!supported) decline();
+// A lowering leaves the call to PyTorch's CPU kernel on purpose. what() is the reason, which strict
+// mode and explain() show.
+class Declined : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Give a reason wherever eager accepts the call. A check that only repeats one of eager's needs
+// none, since the user then sees eager's exception.
+inline void decline_unless(bool is_supported,
+                           const char* reason = "its lowering does not take these arguments") {
+  if (!is_supported) throw Declined(reason);
 }
 
 // A parameter type that takes any argument.
@@ -244,9 +256,9 @@ void lower(std::string_view names, Function function) {
   lower(names, Strides::Contiguous, std::move(function));
 }
 
-// Each file of ops/ has one: `const Topic activations([] { lower(...); ... });`
-struct Topic {
-  explicit Topic(void (*define)()) noexcept { define(); }
+// Registers lowerings at load time: `const Registrar activations([] { lower(...); ... });`
+struct Registrar {
+  explicit Registrar(void (*define)()) noexcept { define(); }
 };
 
 }  // namespace quickmatch::lowering

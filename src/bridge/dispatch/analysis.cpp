@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "backend/metrics.h"
 #include "bridge/device/backend_selection.h"
 #include "bridge/dispatch/result_strides.h"
 #include "lazy/mode.h"
@@ -10,6 +11,8 @@
 namespace quickmatch::bridge {
 namespace {
 
+using lowering::decline_unless;
+using lowering::Declined;
 using lowering::Question;
 
 thread_local bool running_meta_function = false;
@@ -95,8 +98,8 @@ class Trial final : public lowering::Call {
     if (value.isNone() || !value.toTensor().defined()) return {};
     const at::Tensor& source = value.toTensor();
     const std::optional<DType> dtype = to_dtype(source.scalar_type());
-    if (!dtype) throw Error(join_text("the IR has no type ", source.scalar_type()));
-    require(!source.is_conj() && !source.is_neg(), "an argument is a negated view");
+    if (!dtype) throw Declined(join_text("the IR has no type ", source.scalar_type()));
+    decline_unless(!source.is_conj() && !source.is_neg(), "an argument is a negated view");
     if (source.is_cpu()) {
       const lowering::Scalar number = next_scalar();
       return {number.as(*dtype), {}, source.unsafeGetTensorImpl()->is_wrapped_number(), number};
@@ -165,7 +168,7 @@ Value cast_to_target(const Operator& op, Value value, const at::Tensor& target) 
   const std::optional<DType> dtype = to_dtype(target.scalar_type());
   if (!dtype || target.is_neg() ||
       (type != target.scalar_type() && !(may_cast && at::canCast(type, target.scalar_type())))) {
-    throw Error(join_text("its ", type, " result goes to a ", target.scalar_type(), " tensor"));
+    throw Declined(join_text("its ", type, " result goes to a ", target.scalar_type(), " tensor"));
   }
   return convert(value, *dtype);
 }
@@ -198,14 +201,29 @@ std::shared_ptr<const Signature> Analysis::without_running() {
   if (lowers) {
     try {
       return finish(lower(meta));
-    } catch (const Error& error) {
+    } catch (const Declined& declined) {
+      reason_ = declined.what();
+    } catch (const std::exception& error) {
       reason_ = error.what();
+      lowering_failed_ = true;
     }
   }
   if (!has_static_results()) return nullptr;
   // A meta function is not enough: the kernel itself refuses many types.
   std::optional<Observation> rehearsal = rehearse(arguments_);
-  return rehearsal ? as_library_call(std::move(*rehearsal)) : nullptr;
+  if (!rehearsal) return nullptr;
+  report_failed_lowering();
+  return as_library_call(std::move(*rehearsal));
+}
+
+void Analysis::report_failed_lowering() {
+  if (!std::exchange(lowering_failed_, false)) return;
+  reason_ = join_text("internal error in Quickmatch, please report it: the lowering of ", op_.name,
+                      " failed on arguments that eager accepts: ", reason_);
+  ++counter("LoweringErrors");
+  if (mode() != Mode::Strict && !op_.has_warned_of_lowering_error.exchange(true)) {
+    TORCH_WARN(reason_, ". The call falls back to PyTorch's CPU kernel.");
+  }
 }
 
 std::shared_ptr<const Signature> Analysis::after_running(Observation observation) {
@@ -244,14 +262,14 @@ std::shared_ptr<Signature> Analysis::start(Treatment treatment) const {
 }
 
 std::shared_ptr<Signature> Analysis::lower(const std::optional<Observation>& meta) {
-  require(arguments_.fits_ir, "the IR has no type for one of its arguments");
+  decline_unless(arguments_.fits_ir, "the IR has no type for one of its arguments");
   Trial trial(arguments_, [this](const Question& question) { return ask(question); });
   const std::vector<Value> values = op_.lowering->build(trial);
   const std::shared_ptr<Signature> signature = start(Treatment::Lower);
 
   std::vector<Value> written(arguments_.tensors.size());
   for (const auto& [operand, value] : trial.writes) {
-    require(operand >= 0, "it would write to a CPU tensor");
+    decline_unless(operand >= 0, "it would write to a CPU tensor");
     written[operand] = value;
   }
   const std::vector<int> targets = targets_of(arguments_);
@@ -266,7 +284,7 @@ std::shared_ptr<Signature> Analysis::lower(const std::optional<Observation>& met
       const at::Tensor& target = *arguments_.tensors[targets[index]].tensor;
       written[targets[index]] = cast_to_target(op_, value, target);
       if (to_dims(target.sizes()) == value.shape()) continue;
-      require(op_.form == Form::Out, "its result does not have the shape of `self`");
+      decline_unless(op_.form == Form::Out, "its result does not have the shape of `self`");
       signature->resizes.emplace_back(targets[index],
                                       result_geometry(arguments_, trial, index, value, meta));
     }

@@ -14,6 +14,10 @@ class Analysis {
   std::shared_ptr<const Signature> without_running();
   // The same after the call has run.
   std::shared_ptr<const Signature> after_running(Observation observation);
+  // Call this once eager has accepted the arguments. If the lowering threw on them, and did not
+  // decline, that is our bug: this counts it, warns, and makes it the reason that strict mode
+  // raises.
+  void report_failed_lowering();
   // Why the call is not lowered.
   const std::string& reason() const { return reason_; }
 
@@ -30,6 +34,7 @@ class Analysis {
   std::vector<Guard> guards_;
   size_t asked_ = 0;
   std::string reason_ = "it has no lowering";
+  bool lowering_failed_ = false;
 };
 
 // A structured operator's composite kernel runs its meta function and then its out= form. While

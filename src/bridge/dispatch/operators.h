@@ -49,6 +49,7 @@ struct Operator {
 
   std::atomic<int64_t>* lowered_calls;
   std::atomic<int64_t>* library_calls;
+  mutable std::atomic<bool> has_warned_of_lowering_error = false;
 };
 
 // Each lives for ever.

@@ -122,6 +122,7 @@ Results run_and_learn(Analysis& analysis, const Arguments& arguments) {
     const Because because({"had to be run to learn its results' shapes", arguments.op.name, true});
     return run_now(arguments, observation);
   }();
+  analysis.report_failed_lowering();
   // After a resize, the tensors no longer fit the key.
   const std::shared_ptr<const Signature> signature =
       observation.resizes.empty() ? analysis.after_running(std::move(observation)) : nullptr;
@@ -129,7 +130,7 @@ Results run_and_learn(Analysis& analysis, const Arguments& arguments) {
   if (cuts && (!signature || signature->treatment == Treatment::RunNow)) {
     require_cut_allowed({kNeedsValues, arguments.op.name});
   }
-  count_call_at_once(arguments.op, signature ? signature->reason : "it resizes an argument");
+  count_call_at_once(arguments.op, analysis.reason());
   return {results.begin(), results.end()};
 }
 

@@ -37,12 +37,6 @@ using at::Tensor;
 using c10::DispatchKey;
 using std::optional;
 
-const lowering::Topic copies([] {
-  lowering::lower("copy_", [](Value self, Value source) {
-    return broadcast_to(convert(source, self.dtype()), self.shape());
-  });
-});
-
 void check_options(optional<at::Device> place, optional<bool> pin_memory) {
   TORCH_CHECK(!place || place->index() <= 0, "there is no device ", *place, ", only ", device());
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");

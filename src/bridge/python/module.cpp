@@ -3,6 +3,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
+#include <set>
+
 #include "backend/metrics.h"
 #include "bridge/device/process.h"
 #include "bridge/dispatch/operators.h"
@@ -15,12 +17,13 @@
 namespace quickmatch::bridge {
 namespace {
 
-std::vector<std::string> lowered_operation_names() {
-  std::vector<std::string> names;
-  for (const auto& entry : lowered_operators()) {
-    names.push_back(c10::toString(entry.first.operator_name()));
+// Each registered lowering, with the ATen operators that it serves.
+auto lowered_operation_names() {
+  std::map<std::string, std::set<std::string>> names;
+  for (const lowering::Lowering& each : lowering::lowerings()) names.try_emplace(each.name);
+  for (const auto& [handle, lowering] : lowered_operators()) {
+    names[lowering->name].insert(c10::toString(handle.operator_name()));
   }
-  std::ranges::sort(names);
   return names;
 }
 

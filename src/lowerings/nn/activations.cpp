@@ -35,7 +35,7 @@ std::array<Value, 4> quarters(Value gates) {
   return {at(0), at(1), at(2), at(3)};
 }
 
-const Topic sigmoids([] {
+const Registrar sigmoids([] {
   lower_unary("sigmoid", Reals, sigmoid);
   lower_binary("sigmoid_backward", Floats, [](Value grad, Value y) { return grad * (1 - y) * y; });
   lower_binary("tanh_backward", Floats,
@@ -91,7 +91,7 @@ const Topic sigmoids([] {
 });
 
 // The workspace holds the four gates, after their activations.
-const Topic lstm_cells([] {
+const Registrar lstm_cells([] {
   lower("_thnn_fused_lstm_cell",
         [](Value from_input, Value from_hidden, Value cell, Value input_bias, Value hidden_bias) {
           const Math math(Floats, {from_input, from_hidden, cell, input_bias, hidden_bias});
@@ -126,7 +126,7 @@ const Topic lstm_cells([] {
   });
 });
 
-const Topic smooth_rectifiers([] {
+const Registrar smooth_rectifiers([] {
   lower("log_sigmoid_forward", [](Value input) {
     const Math math(Floats, {input});
     const Value tail = exp(-abs(math(input)));
@@ -163,7 +163,7 @@ const Topic smooth_rectifiers([] {
   });
 });
 
-const Topic rectifiers([] {
+const Registrar rectifiers([] {
   lower_unary("relu", Numbers, [](Value x) { return maximum(x, 0); });
   lower("threshold", [](Value x, Scalar threshold, Scalar fill) {
     const Math math(Numbers, {x});

@@ -4,7 +4,7 @@
 namespace quickmatch::lowering {
 namespace {
 
-const Topic assignment([] {
+const Registrar assignment([] {
   lower("quickmatch::linear_sum_assignment", [](Value cost, bool maximize) {
     decline_unless(cost.rank() >= 2 && cost.elements() > 0);
     const Dims shape = cost.shape();

@@ -44,7 +44,7 @@ std::vector<Value> backward(Call& call, const Math& math, Value grad, const Atte
   return {math.result(grads.query), math.result(grads.key), math.result(grads.value)};
 }
 
-const Topic without_dropout([] {
+const Registrar without_dropout([] {
   lower("_scaled_dot_product_flash_attention_for_cpu", [](Call& call, const Tensor& query,
                                                           Value key, Value value, double dropout,
                                                           bool causal, Value bias, Scale scale) {
@@ -62,7 +62,7 @@ const Topic without_dropout([] {
         });
 });
 
-const Topic dropping_out([] {
+const Registrar dropping_out([] {
   lower("_scaled_dot_product_fused_attention_overrideable",
         [](Call& call, const Tensor& query, Value key, Value value, Value bias, double dropout,
            bool causal, Unused /*return_debug_mask*/, Scale scale) {

@@ -138,7 +138,7 @@ class Sampler {
   Value inside_;
 };
 
-const Topic grid_sampling([] {
+const Registrar grid_sampling([] {
   for (const int rank : {2, 3}) {
     const std::string name = join_text("grid_sampler_", rank, "d");
     lower(name, [=](Value x, Value grid, int64_t filter, int64_t border, bool align_corners) {

@@ -75,7 +75,7 @@ Value nll_loss_backward(Value grad, Value x, Value target, Value weight, int64_t
   return where(is_label, unsqueeze(math.result(each), labels.dim), 0);
 }
 
-const Topic classification([] {
+const Registrar classification([] {
   lower("nll_loss_forward", nll_loss);
   lower("nll_loss2d_forward",
         [](Value x, Value target, Value weight, int64_t reduction, int64_t ignored) {
@@ -110,7 +110,7 @@ Value huber(Value error, Value width) {
   return where(abs(error) < width, 0.5 * square(error), width * (abs(error) - 0.5 * width));
 }
 
-const Topic regression([] {
+const Registrar regression([] {
   lower("mse_loss", [](Call& call, const Tensor& x, const Tensor& target, int64_t reduction) {
     const Math math(call, Floats, {x, target});
     return math.result(reduced(square(math(x) - math(target)), reduction));

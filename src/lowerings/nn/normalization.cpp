@@ -57,7 +57,7 @@ Dims layer_dims(Value x, DimsRef shape) {
   return dims_between(x.rank() - std::ssize(shape), x.rank());
 }
 
-const Topic layers([] {
+const Registrar layers([] {
   lower("native_layer_norm", [](Value input, DimsRef shape, Value weight, Value bias, Scalar eps) {
     const DType saved = parameter_type(input, {weight, bias}, shape);
     const Value x = widen(input);
@@ -108,7 +108,7 @@ struct Groups {
   Dims shape;
 };
 
-const Topic groups([] {
+const Registrar groups([] {
   lower("native_group_norm", [](Call& call, const Tensor& input, Value weight, Value bias,
                                 int64_t batch, int64_t channels, int64_t area, int64_t count,
                                 Scalar eps) {
@@ -194,7 +194,7 @@ std::array<Value, 3> batch_norm(Call& call, const Tensor& input, Value weight, V
           convert(flattened(found.scale), saved)};
 }
 
-const Topic batches([] {
+const Registrar batches([] {
   lower("native_batch_norm _native_batch_norm_legit", batch_norm);
   lower("_native_batch_norm_legit.no_stats",
         [](Call& call, const Tensor& x, Value weight, Value bias, bool training, Scalar momentum,
@@ -231,7 +231,7 @@ Dims all_but(Value x, int64_t dim) {
   return joined(dims_between(0, dim), dims_between(dim + 1, x.rank()));
 }
 
-const Topic weights([] {
+const Registrar weights([] {
   lower("_weight_norm_interface", [](Value direction, Value length, int64_t dim) {
     const Math math(Domain::Floats, {direction, length});
     const Value norm = vector_norm(math(direction), 2, all_but(direction, dim), true);

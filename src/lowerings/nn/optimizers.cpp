@@ -81,7 +81,7 @@ void lower_adam(std::string_view names, bool decoupled) {
   });
 }
 
-const Topic optimizers([] {
+const Registrar optimizers([] {
   lower_adam("_fused_adam_ _fused_adam_.tensor_lr", false);
   lower_adam("_fused_adamw_ _fused_adamw_.tensor_lr", true);
 

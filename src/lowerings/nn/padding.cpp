@@ -88,7 +88,7 @@ void lower_padding(const std::string& name, size_t rank, bool reflect) {
   });
 }
 
-const Topic padding([] {
+const Registrar padding([] {
   for (const size_t rank : {1, 2, 3}) {
     lower_padding(join_text("reflection_pad", rank, "d"), rank, true);
     lower_padding(join_text("replication_pad", rank, "d"), rank, false);

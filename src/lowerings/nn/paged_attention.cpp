@@ -137,7 +137,7 @@ void write_to_cache(Call& call, Value key, Value value, const Tensor& keys, cons
   }
 }
 
-const Topic paging([] {
+const Registrar paging([] {
   lower("quickmatch::paged_attention", paged_attention);
   lower("quickmatch::write_to_cache", write_to_cache);
 });

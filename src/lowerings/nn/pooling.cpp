@@ -276,12 +276,12 @@ Value overlap_add(Value patches, const Windows& windows) {
   return total;
 }
 
-const Topic pools([] {
+const Registrar pools([] {
   lower_pooling(2);
   lower_pooling(3);
 });
 
-const Topic patches([] {
+const Registrar patches([] {
   lower("im2col", [](Value x, DimsRef kernel, DimsRef dilation, DimsRef padding, DimsRef stride) {
     decline_unless((x.rank() == 3 || x.rank() == 4) && x.elements() > 0 && !is_integer(x.dtype()));
     for (const DimsRef pair : {kernel, dilation, padding, stride}) decline_unless(pair.size() == 2);

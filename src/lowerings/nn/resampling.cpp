@@ -145,7 +145,7 @@ void lower_upsampling(const std::string& name, Filter filter) {
   });
 }
 
-const Topic upsampling([] {
+const Registrar upsampling([] {
   for (const int rank : {1, 2, 3}) {
     lower_upsampling(join_text("upsample_nearest", rank, "d"), Filter::Nearest);
     lower_upsampling(join_text("_upsample_nearest_exact", rank, "d"), Filter::NearestExact);
@@ -188,7 +188,7 @@ void lower_adaptive_pooling(size_t rank) {
   });
 }
 
-const Topic adaptive_pooling([] {
+const Registrar adaptive_pooling([] {
   lower_adaptive_pooling(2);
   lower_adaptive_pooling(3);
 });

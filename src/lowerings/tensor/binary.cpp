@@ -124,7 +124,7 @@ Value clamp_between(Call& call, const Tensor& x, const Tensor& low, const Tensor
   return math.result(result);
 }
 
-const Topic arithmetic([] {
+const Registrar arithmetic([] {
   using enum Domain;
   lower("add.Tensor", add);
   lower("sub.Tensor", subtract);
@@ -164,7 +164,7 @@ const Topic arithmetic([] {
   });
 });
 
-const Topic functions([] {
+const Registrar functions([] {
   using enum Domain;
   lower("pow.Tensor_Scalar", [](Call& call, const Tensor& x, const Tensor& exponent) {
     const Math math(call, Numbers, {x, exponent});
@@ -200,7 +200,7 @@ const Topic functions([] {
   });
 });
 
-const Topic logic([] {
+const Registrar logic([] {
   using enum Domain;
   lower_binary("eq.Tensor eq.Scalar", Any, [](Value a, Value b) { return equal(a, b); });
   lower_binary("ne.Tensor ne.Scalar", Any, [](Value a, Value b) { return not_equal(a, b); });
@@ -221,7 +221,7 @@ const Topic logic([] {
                [](Value x, Value count) { return shift_right(x, count); });
 });
 
-const Topic choices([] {
+const Registrar choices([] {
   using enum Domain;
   lower_binary("maximum clamp_min.Tensor", Any, [](Value a, Value b) { return maximum(a, b); });
   lower_binary("minimum clamp_max.Tensor", Any, [](Value a, Value b) { return minimum(a, b); });

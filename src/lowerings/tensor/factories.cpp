@@ -26,7 +26,7 @@ int64_t range_length(DType dtype, Scalar start, Scalar end, Scalar step) {
   return static_cast<int64_t>(length);
 }
 
-const Topic factories([] {
+const Registrar factories([] {
   lower("zero_", [](Value x) { return filled_like(x, 0); });
   lower("fill_.Scalar fill_.Tensor", [](Value x, const Tensor& fill) {
     decline_unless(fill.rank() == 0);

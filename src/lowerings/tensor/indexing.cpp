@@ -86,7 +86,7 @@ std::optional<Value> put_under_mask(Value x, const std::vector<Value>& indices, 
   return where(aligned_at(*mask, dim, x.rank()), changed, x);
 }
 
-const Topic subscripts([] {
+const Registrar subscripts([] {
   lower("index.Tensor", [](Value x, const std::vector<Value>& indices) {
     const Subscript subscript(x, indices);
     return take(permute(x, subscript.order), subscript.dim, subscript.indices);
@@ -179,7 +179,7 @@ Value source_for(Value x, const Tensor& source) {
   return source.is_number && source.scalar ? checked(*source.scalar, x.dtype()) : Value(source);
 }
 
-const Topic elements([] {
+const Registrar elements([] {
   lower("gather", [](Value x, int64_t dim, Value index) {
     if (index.elements() == 0) return full(x.graph(), {x.dtype(), index.shape()}, 0);
     x = at_least_1d(x);
@@ -201,7 +201,7 @@ const Topic elements([] {
   });
 });
 
-const Topic slices([] {
+const Registrar slices([] {
   lower("index_select", [](Call& call, Value x, int64_t dim, Value index) {
     decline_unless(index.rank() <= 1 && call.out_dtype().value_or(x.dtype()) == x.dtype());
     dim = wrap_dim(dim, x.rank());
@@ -231,7 +231,7 @@ const Topic slices([] {
         });
 });
 
-const Topic embeddings([] {
+const Registrar embeddings([] {
   lower("embedding", [](Value table, Value index) {
     decline_unless(table.rank() == 2);
     return gather(table, {in_range(index, table.size(0))});

@@ -54,7 +54,7 @@ void lower_accumulating(std::string_view names, Value (*product)(Value, Value)) 
   });
 }
 
-const Topic matrices([] {
+const Registrar matrices([] {
   lower("mm bmm", multiply);
   lower("dot vdot", [](Call& call, Value a, Value b) {
     decline_unless(a.rank() == 1 && a.type() == b.type());
@@ -96,7 +96,7 @@ void follow_channels_last(Call& call, int result, const Tensor& x, const Tensor&
   call.lay_out(result, Strides::MemoryFormat, suggests_channels_last(weight) ? weight : x);
 }
 
-const Topic convolutions([] {
+const Registrar convolutions([] {
   lower("convolution", [](Call& call, const Tensor& x, const Tensor& weight, Value bias,
                           DimsRef stride, DimsRef padding, DimsRef dilation, bool transposed,
                           DimsRef output_padding, int64_t groups) {
@@ -159,7 +159,7 @@ Value norm_slope(Value x, Value distance, double p) {
   return p == 2 ? x * scale : where(equal(x, 0), 0, sign(x) * power(abs(x), p - 1) * scale);
 }
 
-const Topic distances([] {
+const Registrar distances([] {
   lower("_cdist_forward", [](Value a, Value b, double p) {
     const Math math(Floats, {a, b});
     decline_unless(p >= 0);

@@ -30,7 +30,7 @@ std::array<int64_t, 3> image_shape(Value x, int64_t factor) {
   return {x.size(x.rank() - 3), x.size(x.rank() - 2), x.size(x.rank() - 1)};
 }
 
-const Topic joining([] {
+const Registrar joining([] {
   lower("cat", [](Call& call, const std::vector<Tensor>& tensors, int64_t dim) {
     const DType dtype = result_type(call, tensors);
     std::vector<Value> parts;
@@ -58,7 +58,7 @@ const Topic joining([] {
   });
 });
 
-const Topic reordering([] {
+const Registrar reordering([] {
   lower("flip", Strides::Preserve, [](Value x, const Dims& dims) {
     return dims.empty() ? x : reverse(x, reduced_dims(x, dims));
   });
@@ -94,6 +94,12 @@ const Topic reordering([] {
     Dims split = with_size(x.shape(), 1, x.size(1) / groups);
     split.insert(split.begin() + 1, groups);
     return reshape(transpose(reshape(x, split), 1, 2), x.shape());
+  });
+});
+
+const Registrar copies([] {
+  lower("copy_", [](Value self, Value source) {
+    return broadcast_to(convert(source, self.dtype()), self.shape());
   });
 });
 

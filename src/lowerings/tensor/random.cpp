@@ -97,7 +97,7 @@ Value integers(Call& call, Value x, int64_t low, std::optional<int64_t> end) {
   return convert(convert(Draws(call, x.shape()).below(count), DType::I64) + low, dtype);
 }
 
-const Topic continuous([] {
+const Registrar continuous([] {
   lower("uniform_", [](Call& call, Value x, Scalar from, Scalar to) {
     const Math math(Floats, {x});
     const double limit = greatest_finite(x.dtype()) / 2;
@@ -144,7 +144,7 @@ const Topic continuous([] {
   });
 });
 
-const Topic discrete([] {
+const Registrar discrete([] {
   lower("bernoulli_.float", [](Call& call, Value x, Scalar p) {
     decline_unless(is_probability(p));
     const Value drawn = Draws(call, x.shape()).bernoulli(p.as(DType::F32));
@@ -166,7 +166,7 @@ const Topic discrete([] {
   lower("random_.from", integers);
 });
 
-const Topic dropout([] {
+const Registrar dropout([] {
   lower("native_dropout", Strides::Preserve,
         [](Call& call, Value x, Scalar p, std::optional<bool> train) {
           if (train == false) return std::array{x, filled_like(to_bool(x), 1)};

@@ -110,7 +110,7 @@ Value softmax(Value x, DimsRef dims) {
   return weights * (1 / sum(weights, dims, true));
 }
 
-const Topic totals([] {
+const Registrar totals([] {
   lower("sum.dim_IntList",
         [](Call& call, Value x, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
           return Totalling(call, x, dtype).reduced(Combiner::Add, dims, keep_dims);
@@ -149,7 +149,7 @@ const Topic totals([] {
   });
 });
 
-const Topic extremes([] {
+const Registrar extremes([] {
   lower_extremes("max", Combiner::Max);
   lower_extremes("min", Combiner::Min);
   lower("aminmax", [](Call& call, Value x, std::optional<int64_t> dim, bool keep_dims) {
@@ -161,7 +161,7 @@ const Topic extremes([] {
   lower_quantifier("all", Combiner::Min);
 });
 
-const Topic spreads([] {
+const Registrar spreads([] {
   for (const bool root : {false, true}) {
     const std::string name = root ? "std" : "var";
     lower(name + ".correction", [=](Call& call, Value x, const OptionalDims& dims,
@@ -186,7 +186,7 @@ const Topic spreads([] {
         });
 });
 
-const Topic softmaxes([] {
+const Registrar softmaxes([] {
   lower("_softmax", [](Value x, int64_t dim, bool half_to_float) {
     decline_unless(!half_to_float);
     const Math math(Floats, {x});

@@ -36,7 +36,7 @@ Value is_infinity(Value x, double infinity) {
   return is_float(x.dtype()) ? equal(x, infinity) : filled_like(to_bool(x), 0);
 }
 
-const Topic exponentials([] {
+const Registrar exponentials([] {
   using enum Domain;
   lower_unary("sqrt", Reals, sqrt);
   lower_unary("rsqrt", Reals, [](Value x) { return 1 / sqrt(x); });
@@ -53,7 +53,7 @@ const Topic exponentials([] {
               [](Value x) { return where(x < 0, -kInfinity, where(equal(x, 0), 0, -x * log(x))); });
 });
 
-const Topic trigonometry([] {
+const Registrar trigonometry([] {
   using enum Domain;
   lower_unary("sin", Reals, sin);
   lower_unary("cos", Reals, cos);
@@ -88,7 +88,7 @@ const Topic trigonometry([] {
               [](Value x) { return copy_sign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x); });
 });
 
-const Topic signs_and_rounding([] {
+const Registrar signs_and_rounding([] {
   using enum Domain;
   lower_unary("neg", Numbers, [](Value x) { return -x; });
   lower("abs", Strides::Elementwise, [](Call& call, Value x) {
@@ -114,7 +114,7 @@ const Topic signs_and_rounding([] {
   });
 });
 
-const Topic non_finite([] {
+const Registrar non_finite([] {
   using enum Domain;
   lower_unary("isnan", Any, is_nan);
   lower_unary("isposinf", Any, [](Value x) { return is_infinity(x, kInfinity); });
