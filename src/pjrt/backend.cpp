@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "pjrt/plan.h"
+#include "pjrt/executable.h"
+#include "pjrt/partition.h"
 #include "pjrt/runtime/buffer.h"
-#include "pjrt/runtime/executable.h"
 
 namespace quickmatch::pjrt {
 namespace {

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "ir/builder.h"
-#include "pjrt/plan.h"
+#include "pjrt/partition.h"
 #include "pjrt/text.h"
 
 namespace quickmatch::testing {

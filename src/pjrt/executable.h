@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "pjrt/plan.h"
+#include "pjrt/partition.h"
 #include "pjrt/runtime/retyper.h"
 
 namespace quickmatch::pjrt {

@@ -1,4 +1,4 @@
-#include "pjrt/plan.h"
+#include "pjrt/partition.h"
 
 #include <llvm/ADT/DenseMap.h>
 #include <llvm/ADT/STLExtras.h>

@@ -1,4 +1,4 @@
-#include "pjrt/runtime/executable.h"
+#include "pjrt/executable.h"
 
 #include <algorithm>
 
