@@ -25,7 +25,7 @@ class ClientBackend final : public PluginBackend {
   }
 
   std::shared_ptr<const Executable> compile(Graph graph) override {
-    return make_executable(make_plan(std::move(graph)), device_);
+    return make_executable(partition_graph(std::move(graph)), device_);
   }
 
   void synchronize() override { device_->client().synchronize(); }

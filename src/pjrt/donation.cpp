@@ -8,9 +8,9 @@
 namespace quickmatch::pjrt {
 namespace {
 
-constexpr size_t kMostNodesSearched = 64;
+constexpr size_t kMaxNodesSearched = 64;
 
-// The operands whose element i has a part in the node's element i alone, or that it mostly keeps.
+// The operands that the node could overwrite: those that it reads element by element, or edits.
 llvm::ArrayRef<NodeId> updated_operands(const Node& node) {
   const llvm::ArrayRef<NodeId> operands = node.operands;
   if (is_pointwise(node.op)) return operands;
@@ -26,7 +26,8 @@ std::vector<int64_t> match_donations(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (graph[id].op == Op::Parameter) matches.push_back(-1);
   }
-  // The earlier outputs choose first: a weight is computed from its moments, but not they from it.
+  // The earlier outputs choose first: a new weight depends on the moments too, and must not take
+  // their memory.
   std::vector<int64_t> order(graph.outputs.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](int64_t index) { return graph.outputs[index]; });
@@ -34,7 +35,7 @@ std::vector<int64_t> match_donations(const Graph& graph) {
   for (const int64_t index : order) {
     const Type& type = graph[graph.outputs[index]].type;
     std::vector<NodeId> queue{graph.outputs[index]};
-    for (size_t next = 0; next < std::min(queue.size(), kMostNodesSearched); ++next) {
+    for (size_t next = 0; next < std::min(queue.size(), kMaxNodesSearched); ++next) {
       const Node& node = graph[queue[next]];
       if (node.op == Op::Parameter && node.ints[1] != 0 && node.type.dtype == type.dtype &&
           matches[node.ints[0]] < 0) {

@@ -7,8 +7,8 @@
 
 namespace quickmatch::pjrt {
 
-// For each parameter, the index of an output with its element type and count, or -1. An output
-// takes the nearest parameter that it is an update of, which XLA can then do in place.
+// For each parameter, the index of an output with its element type and count, or -1. An output is
+// matched with the nearest parameter that it updates, so that XLA can update it in place.
 std::vector<int64_t> match_donations(const Graph& graph);
 
 }  // namespace quickmatch::pjrt

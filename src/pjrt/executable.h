@@ -1,4 +1,4 @@
-// Compiles a plan's programs, and runs its steps.
+// Compiles the device tasks of a partitioned graph, and runs all of its tasks in order.
 #pragma once
 
 #include "backend/backend.h"
@@ -7,6 +7,7 @@
 
 namespace quickmatch::pjrt {
 
-std::shared_ptr<const Executable> make_executable(Plan plan, std::shared_ptr<Retyper> device);
+std::shared_ptr<const Executable> make_executable(Partition partition,
+                                                  std::shared_ptr<Retyper> device);
 
 }  // namespace quickmatch::pjrt

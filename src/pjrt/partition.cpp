@@ -7,6 +7,7 @@
 #include <limits>
 #include <optional>
 
+#include "ir/builder.h"
 #include "pjrt/donation.h"
 #include "pjrt/text/decompose.h"
 #include "pjrt/text/translate.h"
@@ -20,57 +21,58 @@ constexpr int kNever = std::numeric_limits<int>::max();
 constexpr int kNoSlot = -1;
 
 bool is_on_host(Op op) { return op == Op::Call || op == Op::Check; }
-// A run has these without the device's help.
-bool is_given(Op op) { return op == Op::Parameter || op == Op::Result; }
-// Each stage makes these again, which is cheaper than passing them on.
-bool is_free(Op op) {
+// These values exist without any work on the device.
+bool is_source(Op op) { return op == Op::Parameter || op == Op::Result; }
+// Each device task recomputes these, which is cheaper than passing them from task to task.
+bool is_recomputed(Op op) {
   return op == Op::Constant || op == Op::Scalar || op == Op::Iota || op == Op::View;
 }
 
-// The graph of one stage, as it is copied from the whole.
-class StageBuilder {
+// Builds one device task, by copying nodes from the whole graph.
+class DeviceTaskBuilder {
  public:
-  StageBuilder(const Graph& whole, const std::vector<int>& slots) : whole_(whole), slots_(slots) {}
+  DeviceTaskBuilder(const Graph& whole, const std::vector<int>& slots)
+      : whole_(whole), slots_(slots) {}
 
-  // A node that has a slot by now was computed before this stage.
+  // A node that already has a slot was computed by an earlier task, and becomes a parameter.
   Value copy(NodeId id) {
     if (const auto found = copies_.find(id); found != copies_.end()) return {graph_, found->second};
     Node node = whole_[id];
     if (node.op == Op::Scalar) {
       scalars_.emplace_back(graph_.size());
-    } else if (slots_[id] != kNoSlot && !is_free(node.op)) {
+    } else if (slots_[id] != kNoSlot && !is_recomputed(node.op)) {
       const bool is_donated = node.op == Op::Parameter && node.ints[1] != 0;
-      node = {Op::Parameter, node.type, {}, {std::ssize(stage_.inputs), is_donated}};
-      stage_.inputs.push_back({slots_[id], 0, node.type});
+      node = {Op::Parameter, node.type, {}, {std::ssize(task_.inputs), is_donated}};
+      task_.inputs.push_back({slots_[id], 0, node.type});
     }
     for (NodeId& operand : node.operands) operand = copy(operand).id();
     return {graph_, copies_[id] = graph_.add(std::move(node))};
   }
 
-  // Returns its place among the stage's results.
+  // Returns the value's index among the task's results.
   int add_result(Value value) {
     graph_.outputs.push_back(value.id());
     return static_cast<int>(graph_.outputs.size()) - 1;
   }
   bool has_results() const { return !graph_.outputs.empty(); }
 
-  Stage finish(bool may_consume) && {
+  DeviceTask finish(bool may_donate) && {
     const std::vector<int64_t> aliases =
-        may_consume ? match_donations(graph_) : std::vector<int64_t>();
+        may_donate ? match_donations(graph_) : std::vector<int64_t>();
     std::vector<Type> types;
-    for (const Place& input : stage_.inputs) types.push_back(input.type);
+    for (const Slice& input : task_.inputs) types.push_back(input.type);
     Function main;
     Terms results = translate(graph_, main, add_parameters(main, types));
     for (int index = 0; index < std::ssize(aliases); ++index) {
       if (aliases[index] < 0) continue;
       std::get<form::Parameter>(main.instructions[index].form).aliased_result = aliases[index];
       results[aliases[index]] = reshaped(results[aliases[index]], types[index].shape);
-      stage_.donated.push_back(index);
+      task_.donated.push_back(index);
     }
     main.finish(results);
-    stage_.result_types = main.types_of(main.results);
-    stage_.stablehlo = write_stablehlo(main);
-    return std::move(stage_);
+    task_.result_types = main.types_of(main.results);
+    task_.stablehlo = write_stablehlo(main);
+    return std::move(task_);
   }
 
  private:
@@ -80,12 +82,12 @@ class StageBuilder {
     Terms arguments = main.add_parameters(inputs);
     std::vector<int64_t> positions;
     for (const NodeId id : scalars_) {
-      std::vector<int64_t>& indices = stage_.scalars[graph_[id].type.dtype];
+      std::vector<int64_t>& indices = task_.scalars[graph_[id].type.dtype];
       positions.push_back(std::ssize(indices));
       indices.push_back(graph_[id].ints[0]);
     }
     std::map<DType, Term> vectors;
-    for (const auto& [dtype, indices] : stage_.scalars) {
+    for (const auto& [dtype, indices] : task_.scalars) {
       vectors[dtype] = main.add_parameters({{dtype, {std::ssize(indices)}}}).front();
     }
     for (size_t index = 0; index < scalars_.size(); ++index) {
@@ -99,43 +101,45 @@ class StageBuilder {
   const Graph& whole_;
   const std::vector<int>& slots_;
   Graph graph_;
-  Stage stage_;
+  DeviceTask task_;
   llvm::DenseMap<NodeId, NodeId> copies_;
   std::vector<NodeId> scalars_;
 };
 
-class Planner {
+class Partitioner {
  public:
-  explicit Planner(Graph graph)
+  explicit Partitioner(Graph graph)
       : graph_(std::move(graph)),
         round_of_(graph_.size(), kNever),
         is_kept_(graph_.size()),
         slots_(graph_.size(), kNoSlot) {}
 
-  Plan run() && {
+  Partition run() && {
     form_rounds();
-    place_nodes();
+    assign_rounds();
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (graph_[id].op != Op::Parameter) continue;
       slots_[id] = static_cast<int>(graph_[id].ints[0]);
-      plan_.slot_count = plan_.argument_count = std::max(plan_.argument_count, slots_[id] + 1);
+      partition_.slot_count = partition_.argument_count =
+          std::max(partition_.argument_count, slots_[id] + 1);
     }
     for (const Round& round : rounds_) add_round(round);
-    for (const NodeId output : graph_.outputs) plan_.outputs.push_back(place_of(output));
+    for (const NodeId output : graph_.outputs) partition_.outputs.push_back(slice_of(output));
     add_releases();
-    return std::move(plan_);
+    return std::move(partition_);
   }
 
  private:
-  // A stage, and the calls and checks that follow it.
+  // A device task, and the host calls and checks that follow it.
   struct Round {
     std::vector<NodeId> on_device, on_host, results;
   };
 
-  // Where a node is just some bytes of a given value: that value's node, and their offset.
-  std::optional<std::pair<NodeId, int64_t>> as_given(NodeId id) const {
+  // If the node is a contiguous part of a parameter or of a host call's result: that source node,
+  // and the part's offset in bytes.
+  std::optional<std::pair<NodeId, int64_t>> as_source_slice(NodeId id) const {
     int64_t offset = 0;
-    for (; !is_given(graph_[id].op); id = graph_[id].operands[0]) {
+    for (; !is_source(graph_[id].op); id = graph_[id].operands[0]) {
       const Node& node = graph_[id];
       if (node.op == Op::View && node.window(node.type.shape).is_contiguous()) {
         offset += node.ints[0] * size_of(node.type.dtype);
@@ -146,15 +150,15 @@ class Planner {
     return std::pair(id, offset);
   }
 
-  bool needs_device(Op user, NodeId id) const { return user == Op::Check || !as_given(id); }
+  bool needs_device(Op user, NodeId id) const { return user == Op::Check || !as_source_slice(id); }
 
-  Place place_of(NodeId id) const {
-    const auto [source, offset] = as_given(id).value_or(std::pair(id, 0));
+  Slice slice_of(NodeId id) const {
+    const auto [source, offset] = as_source_slice(id).value_or(std::pair(id, 0));
     return {slots_[source], offset, graph_[id].type};
   }
 
-  // A round takes host steps in their order, until one needs the device to work on the result of
-  // another. The last round has none.
+  // A round takes host calls and checks in order, until one needs device work on the result of an
+  // earlier call of the round. The last round has only a device task.
   void form_rounds() {
     std::vector<NodeId> latest_call(graph_.size(), kNoNode);
     for (NodeId id = 0; id < graph_.size(); ++id) {
@@ -175,15 +179,16 @@ class Planner {
     rounds_.emplace_back();
   }
 
-  // Each node is computed in the first round that needs it, and kept if another needs it too.
-  void place_nodes() {
+  // Each node is computed in the first round that needs it, and stored if a later round needs it
+  // too.
+  void assign_rounds() {
     std::vector<int> last_use(graph_.size(), -1);
     const auto use = [&](NodeId id, int first, int last) {
       round_of_[id] = std::min(round_of_[id], first);
       last_use[id] = std::max(last_use[id], last);
     };
     const auto hand_over = [&](NodeId id, int round) {
-      if (as_given(id)) return;
+      if (as_source_slice(id)) return;
       use(id, round, round);
       is_kept_[id] = true;
     };
@@ -192,26 +197,26 @@ class Planner {
     for (NodeId id = graph_.size(); id-- > 0;) {
       const Node& node = graph_[id];
       const int round = round_of_[id];
-      if (is_given(node.op) || round == kNever) continue;
+      if (is_source(node.op) || round == kNever) continue;
       for (const NodeId operand : node.operands) {
         if (node.op == Op::Call) {
           hand_over(operand, round);
         } else {
-          use(operand, round, is_free(node.op) ? last_use[id] : round);
+          use(operand, round, is_recomputed(node.op) ? last_use[id] : round);
         }
       }
       if (is_on_host(node.op)) continue;
-      if (last_use[id] > round && !is_free(node.op)) is_kept_[id] = true;
+      if (last_use[id] > round && !is_recomputed(node.op)) is_kept_[id] = true;
       rounds_[round].on_device.push_back(id);
     }
     for (Round& round : rounds_) std::ranges::reverse(round.on_device);
   }
 
   void add_round(const Round& round) {
-    StageBuilder builder(graph_, slots_);
+    DeviceTaskBuilder builder(graph_, slots_);
     for (const NodeId id : round.on_device) {
       const Value value = builder.copy(id);
-      if (is_kept_[id]) slots_[id] = plan_.slot_count + builder.add_result(value);
+      if (is_kept_[id]) slots_[id] = partition_.slot_count + builder.add_result(value);
     }
     // All of the round's checks are read in one transfer.
     std::vector<Value> flags;
@@ -219,12 +224,12 @@ class Planner {
       if (graph_[id].op == Op::Check)
         flags.push_back(reshape(builder.copy(graph_[id].operands[0]), {1}));
     }
-    Place flag{kNoSlot, 0, {DType::Bool, {}}};
-    if (!flags.empty()) flag.slot = plan_.slot_count + builder.add_result(concat(flags, 0));
+    Slice flag{kNoSlot, 0, {DType::Bool, {}}};
+    if (!flags.empty()) flag.slot = partition_.slot_count + builder.add_result(concat(flags, 0));
     if (builder.has_results()) {
-      Stage stage = std::move(builder).finish(round.on_host.empty());
-      stage.first_result = take_slots(stage.result_types.size());
-      plan_.steps.push_back({std::move(stage)});
+      DeviceTask task = std::move(builder).finish(round.on_host.empty());
+      task.first_result = take_slots(task.result_types.size());
+      partition_.tasks.push_back({std::move(task)});
     }
 
     for (const NodeId id : round.on_host) {
@@ -235,13 +240,13 @@ class Planner {
     }
     for (const NodeId id : round.on_host) {
       if (graph_[id].op == Op::Check) {
-        plan_.steps.push_back({HostCheck{flag, graph_[id].origin}});
+        partition_.tasks.push_back({CheckTask{flag, graph_[id].origin}});
         ++flag.offset;
         continue;
       }
-      HostStep step{callee(id), {}, slots_[id]};
-      for (const NodeId operand : graph_[id].operands) step.operands.push_back(place_of(operand));
-      plan_.steps.push_back({std::move(step)});
+      HostTask task{callee(id), {}, slots_[id]};
+      for (const NodeId operand : graph_[id].operands) task.operands.push_back(slice_of(operand));
+      partition_.tasks.push_back({std::move(task)});
     }
   }
 
@@ -250,35 +255,35 @@ class Planner {
   }
 
   int take_slots(size_t count) {
-    return std::exchange(plan_.slot_count, plan_.slot_count + static_cast<int>(count));
+    return std::exchange(partition_.slot_count, partition_.slot_count + static_cast<int>(count));
   }
 
   void add_releases() {
-    std::vector<bool> is_read_later(plan_.slot_count);
-    for (const Place& output : plan_.outputs) is_read_later[output.slot] = true;
-    for (Step& step : llvm::reverse(plan_.steps)) {
-      const auto* stage = std::get_if<Stage>(&step.work);
-      const auto* call = std::get_if<HostStep>(&step.work);
-      if (stage == nullptr && call == nullptr) continue;
-      for (const Place& read : stage != nullptr ? stage->inputs : call->operands) {
-        if (!is_read_later[read.slot]) step.releases.push_back(read.slot);
+    std::vector<bool> is_read_later(partition_.slot_count);
+    for (const Slice& output : partition_.outputs) is_read_later[output.slot] = true;
+    for (Task& task : llvm::reverse(partition_.tasks)) {
+      const auto* on_device = std::get_if<DeviceTask>(&task.work);
+      const auto* call = std::get_if<HostTask>(&task.work);
+      if (on_device == nullptr && call == nullptr) continue;
+      for (const Slice& read : on_device != nullptr ? on_device->inputs : call->operands) {
+        if (!is_read_later[read.slot]) task.releases.push_back(read.slot);
         is_read_later[read.slot] = true;
       }
     }
   }
 
   Graph graph_;
-  Plan plan_;
+  Partition partition_;
   std::vector<Round> rounds_;
   std::vector<int> round_of_;
-  std::vector<bool> is_kept_;  // it is a result of its stage
-  std::vector<int> slots_;     // for a call, that of its first result
+  std::vector<bool> is_kept_;  // the node is a result of its device task
+  std::vector<int> slots_;     // for a host call, the slot of its first result
 };
 
 }  // namespace
 
-Plan make_plan(Graph graph) {
-  return Planner(decompose(std::move(graph), Dialect::StableHlo)).run();
+Partition partition_graph(Graph graph) {
+  return Partitioner(decompose(std::move(graph), Dialect::StableHlo)).run();
 }
 
 }  // namespace quickmatch::pjrt

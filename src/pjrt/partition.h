@@ -1,4 +1,4 @@
-// Cuts a graph into programs for the device and steps for the host.
+// Splits a graph at its host calls and checks, into tasks for the device and tasks for the host.
 #pragma once
 
 #include <map>
@@ -10,49 +10,52 @@
 
 namespace quickmatch::pjrt {
 
-// A run keeps its values in numbered slots, the arguments first. This is some bytes of one.
-struct Place {
+// A run keeps its buffers in numbered slots, with the arguments first. This is a part of one slot.
+struct Slice {
   int slot;
-  int64_t offset;
+  int64_t offset;  // in bytes
   Type type;
 };
 
-// One program for the device. Its parameters are the inputs, then a vector of each type of scalar.
-struct Stage {
+// One StableHLO module. Its parameters are the inputs, then one vector of scalars for each dtype.
+struct DeviceTask {
   std::string stablehlo;
-  std::vector<Place> inputs;
-  std::map<DType, std::vector<int64_t>> scalars;  // which of the run's they are
-  std::vector<int64_t> donated;                   // the inputs that it consumes
+  std::vector<Slice> inputs;
+  std::map<DType, std::vector<int64_t>> scalars;  // indices into the run's scalars
+  std::vector<int64_t> donated;                   // the inputs whose memory the module takes over
   std::vector<Type> result_types;
   int first_result = 0;  // the results take consecutive slots
 };
 
-struct HostStep {
+// A fallback or a collective.
+struct HostTask {
   std::shared_ptr<const HostCall> call;
-  std::vector<Place> operands;
+  std::vector<Slice> operands;
   int first_result = 0;
 };
 
-struct HostCheck {
-  Place ok;
+// Reads one bool from the device, and fails the run if it is false.
+struct CheckTask {
+  Slice ok;
   int32_t origin;
 };
 
-struct Step {
-  std::variant<Stage, HostStep, HostCheck> work;
-  std::vector<int> releases;  // the slots that nothing later reads
+struct Task {
+  std::variant<DeviceTask, HostTask, CheckTask> work;
+  std::vector<int> releases;  // the slots that no later task reads
 };
 
-struct Plan {
+struct Partition {
   int argument_count = 0;
   int slot_count = 0;
-  std::vector<Step> steps;
-  std::vector<Place> outputs;
+  std::vector<Task> tasks;
+  std::vector<Slice> outputs;
 };
 
-// Takes a graph straight from the builder. A stage before a call or a check computes only what
-// those need, which for a check on labels or tokens is next to nothing. All the rest is one last
-// stage. Only that one consumes arguments, so a run is a transaction and need not be waited for.
-Plan make_plan(Graph graph);
+// Takes an unoptimized graph. A device task that precedes a host call or a check computes only
+// their operands, which for a check of labels or tokens is very little. Everything else goes into
+// one last device task. Only that task overwrites donated arguments, so a run that fails earlier
+// leaves them intact, and the caller need not wait for the run to finish.
+Partition partition_graph(Graph graph);
 
 }  // namespace quickmatch::pjrt

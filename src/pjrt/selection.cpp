@@ -62,7 +62,7 @@ class Finder {
   int gpu_count(const Hardware& hardware) const {
     const int present =
         hardware.is_wsl ? number("GPU_NUM_DEVICES", 1).value_or(1) : hardware.nvidia_devices;
-    // We never set this variable, but the driver obeys it. Empty, it hides every GPU.
+    // We never set this variable, but the driver obeys it. An empty value hides all GPUs.
     if (!selection_.variables.contains("CUDA_VISIBLE_DEVICES")) return present;
     const std::string visible = variable("CUDA_VISIBLE_DEVICES");
     if (visible.empty() || visible.starts_with('-')) return 0;
@@ -186,7 +186,7 @@ DeviceType Selection::device_type() const {
   if (library.empty() && type == DeviceType::Library) {
     throw BadSetting("PJRT_DEVICE is LIBRARY, so PJRT_LIBRARY_PATH must name a PJRT plugin");
   }
-  // These two get their checks of the hardware however they are named.
+  // The CUDA and TPU plugins get their hardware checks even when they are given by path.
   if (library.filename() == "libtpu.so") return DeviceType::Tpu;
   if (library.filename() == "xla_cuda_plugin.so") return DeviceType::Cuda;
   return library.empty() ? DeviceType::Cpu : DeviceType::Library;
@@ -220,7 +220,7 @@ std::optional<Target> Selection::find_plugin() const {
 std::map<std::string, std::string> Selection::plugin_variables() const {
   std::map<std::string, std::string> wanted{{"TF_CPP_MIN_LOG_LEVEL", "1"}};  // warnings and errors
   if (device_type() == DeviceType::Tpu) {
-    // Each process is a whole system of one chip, since ranks meet on the host.
+    // Each process is a whole system of one chip, since collectives go through the host.
     wanted.insert({{"TPU_VISIBLE_CHIPS", std::to_string(Finder(*this).local_rank())},
                    {"TPU_CHIPS_PER_PROCESS_BOUNDS", "1,1,1"},
                    {"TPU_PROCESS_BOUNDS", "1,1,1"}});

@@ -1,4 +1,4 @@
-// Which back end the settings ask for, and whether this machine can run it.
+// Which backend the environment asks for, and whether this machine can run it.
 #pragma once
 
 #include <filesystem>
@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "pjrt/backend.h"
+#include "pjrt/runtime/target.h"
 #include "support/errors.h"
 
 namespace quickmatch::pjrt {
@@ -34,9 +34,10 @@ struct Selection {
   DeviceType device_type() const;
   // How many processes a launcher should start on this host.
   int local_device_count() const;
-  // Nothing for our own compiler. If something is missing, the Error says what to install.
+  // Empty if the choice is our own CPU compiler. If the plugin or its hardware is missing, the
+  // Error says what to install.
   std::optional<Target> find_plugin() const;
-  // What the plugin must find in its environment, unless the user has set it.
+  // The environment variables to set for the plugin, unless the user has set them.
   std::map<std::string, std::string> plugin_variables() const;
 };
 

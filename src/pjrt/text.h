@@ -8,9 +8,9 @@
 
 namespace quickmatch::pjrt {
 
-// These take a graph straight from the builder. Parameter i of the text is the graph's argument i,
-// used or not. Scalars become constants, with the words in `scalars`. A host call is a custom call
-// with its name, and checks are left out.
+// These take an unoptimized graph. Parameter i of the text is the graph's argument i,
+// even if it is unused. Scalars become constants, whose bits are in `scalars`. A host call becomes
+// a custom call of the same name, and checks are left out.
 std::string hlo_text(Graph graph, std::span<const int64_t> scalars);
 std::string stablehlo_text(Graph graph, std::span<const int64_t> scalars);
 

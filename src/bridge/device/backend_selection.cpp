@@ -10,6 +10,7 @@
 #include "bridge/device/process.h"
 #include "bridge/python/bindings.h"
 #include "cpu/backend.h"
+#include "pjrt/backend.h"
 #include "pjrt/selection.h"
 
 namespace quickmatch::bridge {

@@ -30,8 +30,8 @@ struct Api {
   Error* (*functions[71])(void* arguments);  // as far as we need them
 };
 
-// What goes around each structure's own fields. A newer plugin refuses a structure that is shorter
-// than it knows it, and takes zero to mean that a new field is not in use.
+// The header and the padding around each structure's own fields. A newer plugin rejects a structure
+// that is shorter than its own version of it, and takes zero to mean that a new field is unused.
 template <typename Fields>
 struct Sized {
   size_t size = sizeof(Sized);
@@ -45,7 +45,7 @@ struct Text {
   size_t size;
 };
 
-// These stand in an array, so they have their exact size.
+// Options are passed as an array, so they have their exact size.
 struct Option {
   enum Kind : int { String, Integer, Integers, Float, Bool };
   size_t size = sizeof(Option);
@@ -56,7 +56,7 @@ struct Option {
   size_t count;
 };
 
-struct Program {
+struct Source {  // PJRT_Program
   Text code;
   Text format;
 };
@@ -73,13 +73,13 @@ struct Layout {
 struct ExecuteOptions {
   void* callbacks[4];
   int launch_id;
-  const int64_t* kept_arguments;  // not donated, though the program would take them
+  const int64_t* kept_arguments;  // not donated, though the module marks them so
   size_t kept_argument_count;
 };
 
 inline constexpr int kResourceExhausted = 8;
 
-// The calls. `kIndex` is the function's place in the table.
+// The calls. `kIndex` is the function's index in the table.
 
 template <int kIndexInTable, typename Object>
 struct On {
@@ -123,7 +123,7 @@ struct CreateClient {
 struct Compile {
   static constexpr int kIndex = 20;
   Client* client;
-  const Sized<Program>* program;
+  const Sized<Source>* source;
   Text options;            // a CompileOptionsProto
   Executable* executable;  // out
 };

@@ -8,7 +8,7 @@ namespace quickmatch::pjrt {
 namespace {
 
 constexpr int64_t kSmallBytes = int64_t{64} << 10;
-// Fetching this much in vain is quicker than compiling a program that cuts the part out.
+// Downloading this many unwanted bytes is quicker than compiling a module that slices them off.
 constexpr int64_t kSurplusBytes = int64_t{4} << 20;
 
 HostMemory from(const HostMemory& memory, int64_t offset) {
@@ -82,7 +82,7 @@ Array DeviceBuffer::on_device(int64_t offset, const Type& type) {
   if (host_ && (is_whole || !array_.handle)) send(type);
   if (array_.type == type) return array_;
   Array retyped = device_->read(array_, offset, type);
-  // The next run most likely wants the same. But bools would lose what the bytes were.
+  // The next run probably wants the same type. Converting to bool loses bits, so that is not kept.
   if (is_whole && type.dtype != DType::Bool) array_ = retyped;
   return retyped;
 }

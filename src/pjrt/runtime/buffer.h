@@ -1,4 +1,4 @@
-// The PJRT back end's buffers.
+// The PJRT backend's buffers.
 #pragma once
 
 #include "backend/backend.h"
@@ -9,8 +9,8 @@ namespace quickmatch::pjrt {
 // Aligned for any element, and not initialized.
 HostMemory allocate_on_host(int64_t bytes);
 
-// Bytes from the host stay there until a program says what type they have. So they are sent in
-// that type, and what passes from one host call to the next is never sent at all.
+// Bytes from the host are uploaded only when an executable first reads them, with the type that it
+// expects. A value that passes from one host call to the next is never uploaded.
 class DeviceBuffer final : public Buffer {
  public:
   DeviceBuffer(std::shared_ptr<Retyper> device, HostMemory memory, int64_t size)

@@ -9,12 +9,14 @@
 #include "backend/settings.h"
 #include "pjrt/runtime/compile_options.h"
 #include "pjrt/text/function.h"
+#include "support/errors.h"
 
 namespace quickmatch::pjrt {
 namespace {
 
-// A loop that reads nothing must not queue work, and hold its memory, without end.
-constexpr size_t kMostRunsUnderWay = 16;
+// Otherwise a loop that never reads a result would enqueue runs, and hold their memory, without
+// limit.
+constexpr size_t kMaxRunsInFlight = 16;
 
 int element_type(DType dtype) {
   constexpr int kCodes[kDTypeCount] = {1, 6, 7, 8, 9, 2, 3, 4, 5, 10, 13, 11, 12};
@@ -64,7 +66,7 @@ void Client::choose_device(int index) {
   const std::string platform = string_of(plugin_.call(abi::PlatformName{handle_.get()}).answer);
   const abi::Devices devices = plugin_.call(abi::AddressableDevices{handle_.get()}).answer;
   const auto count = static_cast<int>(devices.size);
-  // A plugin that shows one device was told which. The CPU's devices are all the same cores.
+  // A plugin that lists one device was told which to use. All CPU devices share the same cores.
   require(index < count || count == 1 || (count > 0 && platform == "cpu"), "local rank ", index,
           " has no device of its own: the PJRT plugin for '", platform, "' has ", count);
   device_ = devices.data[index % count];
@@ -112,31 +114,31 @@ void Client::download(const Array& array, void* destination) const {
   plugin_.call(abi::AwaitEvent{done.get()});
 }
 
-std::shared_ptr<abi::Executable> Client::find_program(const std::string& stablehlo) {
+std::shared_ptr<abi::Executable> Client::find_executable(const std::string& stablehlo) {
   const std::scoped_lock lock(mutex_);
-  const auto found = programs_.find(stablehlo);
-  return found == programs_.end() ? nullptr : found->second.lock();
+  const auto found = executables_.find(stablehlo);
+  return found == executables_.end() ? nullptr : found->second.lock();
 }
 
-Program Client::compile(std::string stablehlo, std::vector<Type> results) {
-  if (auto known = find_program(stablehlo)) return {std::move(known), std::move(results)};
+LoadedExecutable Client::compile(std::string stablehlo, std::vector<Type> results) {
+  if (auto known = find_executable(stablehlo)) return {std::move(known), std::move(results)};
   ++counter("PluginCompile");
   const Timed timed("PluginCompileTime");
   dump(stablehlo);
-  const abi::Sized<abi::Program> source{.fields = {text_of(stablehlo), text_of("mlir")}};
+  const abi::Sized<abi::Source> source{.fields = {text_of(stablehlo), text_of("mlir")}};
   const abi::Compile request{handle_.get(), &source, text_of(compile_options_)};
-  Program program{own<abi::DestroyExecutable>(plugin_.call(request).executable),
-                  std::move(results)};
+  LoadedExecutable executable{own<abi::DestroyExecutable>(plugin_.call(request).executable),
+                              std::move(results)};
   const std::scoped_lock lock(mutex_);
-  std::erase_if(programs_, [](const auto& entry) { return entry.second.expired(); });
-  programs_[std::move(stablehlo)] = program.handle;
-  return program;
+  std::erase_if(executables_, [](const auto& entry) { return entry.second.expired(); });
+  executables_[std::move(stablehlo)] = executable.handle;
+  return executable;
 }
 
-// A run's fault also stays with its results, so it is not for this caller to raise.
+// An earlier run's error is ignored here, because reading that run's results raises it.
 void Client::wait_for_room() {
   std::unique_lock lock(mutex_);
-  if (runs_.size() < kMostRunsUnderWay) return;
+  if (runs_.size() < kMaxRunsInFlight) return;
   const Event oldest = runs_.front();
   lock.unlock();
   plugin_.call_quietly(abi::AwaitEvent{oldest.get()});
@@ -144,24 +146,25 @@ void Client::wait_for_room() {
   std::erase(runs_, oldest);
 }
 
-std::vector<Array> Client::start(const Program& program, std::span<const Array> arguments,
-                                 std::span<const int64_t> kept, bool waits) {
+std::vector<Array> Client::start(const LoadedExecutable& executable,
+                                 std::span<const Array> arguments, std::span<const int64_t> kept,
+                                 bool waits) {
   static std::atomic<int64_t>& started = counter("PluginExecute");
   wait_for_room();
   std::vector<abi::Buffer*> inputs;
   for (const Array& argument : arguments) inputs.push_back(argument.handle.get());
-  std::vector<abi::Buffer*> outputs(program.results.size());
+  std::vector<abi::Buffer*> outputs(executable.results.size());
   abi::Buffer* const* const input_list = inputs.data();
   abi::Buffer** const output_list = outputs.data();
   abi::Event* done = nullptr;
   const abi::Sized<abi::ExecuteOptions> options{
       .fields = {.kept_arguments = kept.data(), .kept_argument_count = kept.size()}};
-  plugin_.call(abi::Execute{program.handle.get(), &options, &input_list, 1, inputs.size(),
+  plugin_.call(abi::Execute{executable.handle.get(), &options, &input_list, 1, inputs.size(),
                             &output_list, &done});
   ++started;
 
   std::vector<Array> results;
-  for (const Type& type : program.results) {
+  for (const Type& type : executable.results) {
     results.push_back({own<abi::DestroyBuffer>(outputs[results.size()]), type});
   }
   const Event run = own_event(done);

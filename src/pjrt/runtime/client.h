@@ -1,4 +1,4 @@
-// One device of a plugin: its arrays and its programs. Each of those keeps the client alive.
+// One device of a plugin, with its arrays and executables. Each of those keeps the client alive.
 #pragma once
 
 #include <deque>
@@ -10,23 +10,24 @@
 #include <vector>
 
 #include "ir/type.h"
-#include "pjrt/backend.h"
 #include "pjrt/runtime/plugin.h"
+#include "pjrt/runtime/target.h"
 
 namespace quickmatch::pjrt {
 
-// Memory on the device. Unlike a Buffer it has a type, which a program's parameter must match.
+// Memory on the device. Unlike a Buffer it has a type, which must match the parameter that it is
+// passed to.
 struct Array {
   std::shared_ptr<abi::Buffer> handle;
   Type type;
 };
 
-struct Program {
+struct LoadedExecutable {
   std::shared_ptr<abi::Executable> handle;
   std::vector<Type> results;
 };
 
-// Any thread may use it.
+// Thread-safe.
 class Client : public std::enable_shared_from_this<Client> {
  public:
   explicit Client(const Target& target);
@@ -39,11 +40,11 @@ class Client : public std::enable_shared_from_this<Client> {
   Array upload(const void* data, const Type& type);
   void download(const Array& array, void* destination) const;
 
-  // The same text gives the same program, for as long as anything holds it.
-  Program compile(std::string stablehlo, std::vector<Type> results);
-  // Returns once the run has been accepted or, if it `waits`, has finished. It consumes each
-  // argument that the program takes as donated, except those listed in `kept`.
-  std::vector<Array> start(const Program& program, std::span<const Array> arguments,
+  // The same text gives the same executable, for as long as anything holds that executable.
+  LoadedExecutable compile(std::string stablehlo, std::vector<Type> results);
+  // Returns once the run is enqueued or, if `waits` is set, finished. The arguments that the module
+  // marks as donated become invalid, except those listed in `kept`.
+  std::vector<Array> start(const LoadedExecutable& executable, std::span<const Array> arguments,
                            std::span<const int64_t> kept = {}, bool waits = false);
   void synchronize();
 
@@ -54,7 +55,7 @@ class Client : public std::enable_shared_from_this<Client> {
   std::shared_ptr<Object> own(Object* object);
   Event own_event(abi::Event* event) const;
   void choose_device(int index);
-  std::shared_ptr<abi::Executable> find_program(const std::string& stablehlo);
+  std::shared_ptr<abi::Executable> find_executable(const std::string& stablehlo);
   void wait_for_room();
 
   Plugin plugin_;
@@ -64,8 +65,8 @@ class Client : public std::enable_shared_from_this<Client> {
   std::string compile_options_;
 
   std::mutex mutex_;
-  std::deque<Event> runs_;  // that may be under way, the oldest first
-  std::unordered_map<std::string, std::weak_ptr<abi::Executable>> programs_;
+  std::deque<Event> runs_;  // those that may be in flight, the oldest first
+  std::unordered_map<std::string, std::weak_ptr<abi::Executable>> executables_;
 };
 
 }  // namespace quickmatch::pjrt

@@ -1,4 +1,4 @@
-// What a plugin's compiler is asked for.
+// The options that are passed to a plugin's compiler.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 
 namespace quickmatch::pjrt {
 
-// A serialized CompileOptionsProto: one device, and arithmetic that keeps to the graph's.
+// A serialized CompileOptionsProto: one device, and no fast math or excess precision.
 std::string compile_options(std::string_view platform, int device_id);
 
 }  // namespace quickmatch::pjrt

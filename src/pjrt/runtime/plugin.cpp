@@ -53,7 +53,7 @@ void Plugin::raise(abi::Error* error) const {
   throw Error(what);
 }
 
-// This function, like the one for a message, returns nothing.
+// PJRT_Error_Destroy, like PJRT_Error_Message, returns void, so its result is ignored.
 void Plugin::drop(abi::Error* error) const {
   abi::Sized<abi::DestroyError> arguments{.fields = {error}};
   api_->functions[abi::DestroyError::kIndex](&arguments);

@@ -12,10 +12,11 @@ namespace quickmatch::pjrt {
 // The library is never unloaded, since it starts threads that it never stops.
 class Plugin {
  public:
-  // Throws Error, before it initializes anything, unless the file is a plugin that we can speak to.
+  // Throws Error, before it initializes anything, unless the file is a compatible plugin.
   explicit Plugin(const std::filesystem::path& library);
 
-  // Gives the arguments back with their results. Throws the plugin's error as Error or OutOfMemory.
+  // Returns the arguments with their output fields filled. Throws the plugin's error as Error or
+  // OutOfMemory.
   template <typename Call>
   Call call(const Call& arguments) const {
     require_same_process();
@@ -24,7 +25,7 @@ class Plugin {
     return sized.fields;
   }
 
-  // For destructors. A forked child leaves the object alone.
+  // Ignores errors, for use in destructors. In a forked child it does nothing.
   template <typename Call>
   void call_quietly(const Call& arguments) const noexcept {
     if (!is_same_process()) return;

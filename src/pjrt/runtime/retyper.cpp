@@ -2,14 +2,13 @@
 
 #include "backend/metrics.h"
 #include "pjrt/text/writers.h"
+#include "support/errors.h"
 
 namespace quickmatch::pjrt {
 namespace {
 
-constexpr size_t kMostPrograms = 512;
-
-// The second parameter, if there is one, is where the part starts, counted in units.
-std::string retyping(const Type& source, DType unit, const Type& type) {
+// The second parameter, if there is one, is the part's offset in elements of `unit`.
+std::string retyping_module(const Type& source, DType unit, const Type& type) {
   Function main;
   Term x = main.add_parameters({source}).front();
   if (type.bytes() < source.bytes()) {
@@ -23,16 +22,14 @@ std::string retyping(const Type& source, DType unit, const Type& type) {
 
 }  // namespace
 
-Program Retyper::program_for(const Type& source, DType unit, const Type& type) {
+LoadedExecutable Retyper::executable_for(const Type& source, DType unit, const Type& type) {
   const std::string key = join_text(source, unit, type);
   std::unique_lock lock(mutex_);
-  if (const auto found = programs_.find(key); found != programs_.end()) return found->second;
+  if (const LoadedExecutable* const found = executables_.find(key)) return *found;
   lock.unlock();
-  Program program = client_->compile(retyping(source, unit, type), {type});
+  LoadedExecutable executable = client_->compile(retyping_module(source, unit, type), {type});
   lock.lock();
-  if (programs_.size() == kMostPrograms) programs_.clear();
-  programs_.emplace(key, program);
-  return program;
+  return executables_.insert(key, std::move(executable));
 }
 
 Array Retyper::read(const Array& source, int64_t offset, const Type& type) {
@@ -45,7 +42,7 @@ Array Retyper::read(const Array& source, int64_t offset, const Type& type) {
     const int64_t start = offset / size_of(unit);
     arguments.push_back(client_->upload(&start, {DType::I64, {}}));
   }
-  return client_->start(program_for(source.type, unit, type), arguments).front();
+  return client_->start(executable_for(source.type, unit, type), arguments).front();
 }
 
 }  // namespace quickmatch::pjrt

@@ -1,14 +1,13 @@
-// Small programs that read an array as another type, or read a part of it.
+// Small executables that reinterpret an array as another type, or copy a part of it.
 #pragma once
 
-#include <map>
-
 #include "pjrt/runtime/client.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::pjrt {
 
-// The bridge's buffers are bytes, so a program may want one in another shape than it was made in.
-// Converting it apart means that a large program is never compiled again for that.
+// Our buffers are untyped and PJRT's are typed, so a graph may read a buffer with another shape or
+// dtype than it was written with. Converting it separately avoids recompiling that graph.
 class Retyper {
  public:
   explicit Retyper(std::shared_ptr<Client> client) : client_(std::move(client)) {}
@@ -18,11 +17,13 @@ class Retyper {
   Array read(const Array& source, int64_t offset, const Type& type);
 
  private:
-  Program program_for(const Type& source, DType unit, const Type& type);
+  static constexpr size_t kMaxExecutables = 512;
+
+  LoadedExecutable executable_for(const Type& source, DType unit, const Type& type);
 
   std::shared_ptr<Client> client_;
   std::mutex mutex_;
-  std::map<std::string, Program> programs_;
+  LruCache<std::string, LoadedExecutable> executables_{{.entries = kMaxExecutables}};
 };
 
 }  // namespace quickmatch::pjrt

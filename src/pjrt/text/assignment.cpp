@@ -3,16 +3,17 @@
 // a loop is masked until the others have.
 #include "pjrt/text/assignment.h"
 
+#include <functional>
 #include <limits>
 
-#include "pjrt/text/translate.h"
+#include "ir/builder.h"
 
 namespace quickmatch::pjrt {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// What the loops carry. All have rank 2, as [batch, columns] or [batch, 1], but the first two.
+// The loops' state. Except for the first two, each field is [batch, columns] or [batch, 1].
 enum Field : uint8_t {
   Costs,   // f64[batch, rows, columns]
   Row,     // i32[]: the one that is joining
@@ -31,7 +32,7 @@ enum Field : uint8_t {
 using State = std::vector<Value>;
 
 Value any(Value x) { return reduce(x, Combiner::Max, counting(0, x.rank())); }
-Value least(Value x) { return reduce(x, Combiner::Min, {1}, true); }
+Value row_min(Value x) { return reduce(x, Combiner::Min, {1}, true); }
 Value columns(Values s) { return iota(s[Owner].graph(), s[Owner].shape(), 1, DType::I32); }
 
 // Each matrix's element of x in its own column, or `otherwise` where that is -1.
@@ -72,10 +73,10 @@ State search(Graph& graph, Values s) {
   next[Previous] = where(is_shorter, s[Column], s[Previous]);
 
   const Value open = where(next[Seen], kInfinity, next[Distance]);
-  const Value nearest = least(open);
+  const Value nearest = row_min(open);
   // Among equals a free column comes first, since it ends the search.
   const Value rank = where(s[Owner] < 0, columns(s), columns(s) + count);
-  const Value chosen = least(where(equal(open, nearest), rank, 2 * count - 1));
+  const Value chosen = row_min(where(equal(open, nearest), rank, 2 * count - 1));
   const Value moves = s[Searching] & (nearest < kInfinity);
   next[Failed] = s[Failed] | (s[Searching] & ~moves);
   next[Column] = where(moves, chosen % count, s[Column]);
@@ -110,28 +111,62 @@ State columns_of_rows(Graph& graph, Values s) {
   return {where(s[Failed], -1, column)};
 }
 
-Terms repeat_formula(const Terms& state, const Formula& goes_on, const Formula& step) {
-  return repeat(state, goes_on,
-                [&](Function& body, const Terms& now) { return compute(body, now, step); });
-}
+State has_rows_left(Graph& /*graph*/, Values s) { return {s[Row] < s[Costs].size(1)}; }
+State is_searching(Graph& /*graph*/, Values s) { return {any(s[Searching])}; }
+State is_augmenting(Graph& /*graph*/, Values s) { return {any(s[Column] >= 0)}; }
 
-Terms add_row(Function& function, const Terms& before) {
-  Terms state = compute(function, before, start_search);
-  state = repeat_formula(state, [](Graph&, Values s) { return State{any(s[Searching])}; }, search);
-  state = compute(function, state, update_prices);
-  state =
-      repeat_formula(state, [](Graph&, Values s) { return State{any(s[Column] >= 0)}; }, augment);
-  return compute(function, state, next_row);
-}
+// Joins the functions above into while loops.
+class LoopWriter {
+ public:
+  explicit LoopWriter(Translate translate) : translate_(translate) {}
+
+  Term solve(Term costs) const {
+    const Terms solved = loop(apply(start, {costs}), has_rows_left,
+                              [&](const Terms& state) { return add_row(state); });
+    return apply(columns_of_rows, solved).front();
+  }
+
+ private:
+  using Formula = State (*)(Graph&, Values);
+
+  Terms add_row(const Terms& before) const {
+    Terms state = loop(apply(start_search, before), is_searching,
+                       [&](const Terms& now) { return apply(search, now); });
+    state = loop(apply(update_prices, state), is_augmenting,
+                 [&](const Terms& now) { return apply(augment, now); });
+    return apply(next_row, state);
+  }
+
+  // Adds `formula` to the function that the operands belong to.
+  Terms apply(Formula formula, const Terms& operands) const {
+    Graph graph;
+    State values;
+    for (const Term operand : operands) {
+      values.push_back(parameter(graph, std::ssize(values), operand.type()));
+    }
+    for (const Value result : formula(graph, values)) graph.outputs.push_back(result.id());
+    return translate_(graph, *operands.front().function, operands);
+  }
+
+  // while (condition(state)) state = body(state);
+  Terms loop(const Terms& state, Formula condition,
+             const std::function<Terms(const Terms&)>& body) const {
+    std::vector<Type> types;
+    for (const Term term : state) types.push_back(term.type());
+    const auto test = std::make_shared<Function>();
+    test->finish(apply(condition, test->add_parameters(types)));
+    const auto iteration = std::make_shared<Function>();
+    iteration->finish(body(iteration->add_parameters(types)));
+    return results_of(state.front().function->add(form::While{test, iteration}, {}, state), types);
+  }
+
+  Translate translate_;
+};
 
 }  // namespace
 
-Term solve_assignment(Term costs) {
-  Function& function = *costs.function;
-  const Terms solved = repeat(
-      compute(function, {costs}, start),
-      [](Graph&, Values s) { return State{s[Row] < s[Costs].size(1)}; }, add_row);
-  return compute(function, solved, columns_of_rows).front();
+Term solve_assignment(Term costs, Translate translate) {
+  return LoopWriter(translate).solve(costs);
 }
 
 }  // namespace quickmatch::pjrt

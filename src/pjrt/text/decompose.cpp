@@ -107,7 +107,7 @@ Value multiply(Value a, Value b, bool /*is_result*/) {
   return reshape(product, shape);
 }
 
-// XLA tiles for itself, so attention is one block.
+// XLA does its own tiling, so attention is expanded as a single block.
 int64_t all_rows(const AttentionInputs& inputs, bool /*is_gradient*/) {
   return inputs.query.size(2);
 }
@@ -154,9 +154,10 @@ Graph legalize(Graph graph) {
 }  // namespace
 
 Graph decompose(Graph graph, Dialect dialect) {
-  // Contractions are simplified while they are whole. This also removes whatever is empty.
+  // Simplify matmuls and attention before they are expanded. This also removes empty values.
   graph = optimize(std::move(graph));
-  // First, since attention is made of random bits and gathers among the rest.
+  // This comes first, since attention expands into random bits and gathers, which are decomposed
+  // too.
   run_pass("expand_contractions", expand_contractions, graph);
   run_pass("legalize",
            dialect == Dialect::Hlo ? legalize<Dialect::Hlo> : legalize<Dialect::StableHlo>, graph);

@@ -1,4 +1,4 @@
-// A program in XLA's operations. HLO and StableHLO are two spellings of it.
+// A function made of XLA's operations. It can be written out as HLO or as StableHLO.
 #pragma once
 
 #include <memory>
@@ -114,7 +114,7 @@ struct Function {
 
   Term add(Form form, Type type, const Terms& operands = {});
   Terms add_parameters(const std::vector<Type>& types);
-  // Sets the results, and drops what neither they nor a call need. Terms are then invalid.
+  // Sets the results, and removes dead instructions other than calls. This invalidates all Terms.
   void finish(const Terms& values);
 
   const Type& type_of(int id) const { return instructions[id].type; }
@@ -122,7 +122,7 @@ struct Function {
   std::vector<Type> parameter_types() const;
 };
 
-// Each of these adds nothing if it would change nothing.
+// Each of these returns its operand if the operation would be a no-op.
 Term reshaped(Term x, DimsRef shape);
 Term broadcast(Term x, DimsRef shape, DimsRef dims = {});  // dimension d of x becomes dims[d]
 Term transposed(Term x, DimsRef order);

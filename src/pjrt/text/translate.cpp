@@ -1,5 +1,6 @@
 #include "pjrt/text/translate.h"
 
+#include "ir/builder.h"
 #include "pjrt/text/assignment.h"
 #include "pjrt/text/convolution.h"
 #include "pjrt/text/windows.h"
@@ -57,7 +58,7 @@ class Translator {
       case Op::Scan:
         return function_.add(running(node), type, {in[0], identity(node)});
       case Op::Assign:
-        return solve_assignment(in[0]);
+        return solve_assignment(in[0], translate);
       case Op::Dot:
         return function_.add(form::Dot{}, type, factors(node));
       case Op::Conv:
@@ -101,7 +102,7 @@ class Translator {
                          {terms_[node.operands[0]], identity(node)});
   }
 
-  // XLA knows a window that reaches back to the start for a scan, and does not take quadratic time.
+  // XLA recognizes a window that reaches back to the start as a scan, and avoids quadratic time.
   static form::ReduceWindow running(const Node& scan) {
     const Dims ones(scan.type.rank(), 1);
     form::ReduceWindow window{scan.combiner(), ones, ones, ones, Dims(ones.size(), 0)};
@@ -111,7 +112,8 @@ class Translator {
     return window;
   }
 
-  // The half-precision value that node `id` only widens and moves, moved likewise.
+  // If node `id` is a view of a half-precision value widened to f32: the same view, without
+  // widening.
   std::optional<Term> unwidened(NodeId id) const {
     const Node& node = graph_[id];
     if (node.op == Op::View) {
@@ -123,8 +125,8 @@ class Translator {
     return is_half(source.dtype()) ? std::optional(source) : std::nullopt;
   }
 
-  // A matrix unit multiplies halves exactly and sums them in f32, if it is shown that they are
-  // halves.
+  // Tensor cores multiply half-precision operands exactly and accumulate in f32, but only if the
+  // operands have a half-precision type.
   Terms factors(const Node& product) const {
     const std::optional<Term> a = unwidened(product.operands[0]);
     const std::optional<Term> b = unwidened(product.operands[1]);
@@ -143,36 +145,10 @@ class Translator {
   Terms terms_;
 };
 
-std::vector<Type> types_of(const Terms& terms) {
-  std::vector<Type> types;
-  for (const Term term : terms) types.push_back(term.type());
-  return types;
-}
-
 }  // namespace
 
 Terms translate(const Graph& graph, Function& function, const Terms& arguments) {
   return Translator(graph, function, arguments).run();
-}
-
-Terms compute(Function& function, const Terms& operands, const Formula& formula) {
-  Graph graph;
-  std::vector<Value> values;
-  for (const Term operand : operands) {
-    values.push_back(parameter(graph, std::ssize(values), operand.type()));
-  }
-  for (const Value result : formula(graph, values)) graph.outputs.push_back(result.id());
-  return translate(graph, function, operands);
-}
-
-Terms repeat(const Terms& state, const Formula& goes_on,
-             const std::function<Terms(Function&, const Terms&)>& step) {
-  const std::vector<Type> types = types_of(state);
-  const auto condition = std::make_shared<Function>();
-  condition->finish(compute(*condition, condition->add_parameters(types), goes_on));
-  const auto body = std::make_shared<Function>();
-  body->finish(step(*body, body->add_parameters(types)));
-  return results_of(state.front().function->add(form::While{condition, body}, {}, state), types);
 }
 
 }  // namespace quickmatch::pjrt

@@ -5,12 +5,10 @@
 #include <numeric>
 #include <optional>
 
-#include "pjrt/text/translate.h"
-
 namespace quickmatch::pjrt {
 namespace {
 
-constexpr int64_t kMostSlices = 64;
+constexpr int64_t kMaxSlices = 64;
 
 // A window's positions, visited forwards and from the longest stride to the shortest.
 struct Ascending {
@@ -48,8 +46,8 @@ struct Region {
   }
 };
 
-// `window` is ascending. The array keeps its shape if it can, and is otherwise cut at the greatest
-// units that divide both the strides and each other.
+// `window` is ascending. The array keeps its shape if it can, and is otherwise split at the
+// greatest units that divide both the strides and each other.
 std::optional<Region> region_of(const Window& window, DimsRef array_shape) {
   if (const auto box = as_box(window, array_shape)) return Region{Dims(array_shape), *box};
   const Window merged = coalesced(window);
@@ -65,8 +63,7 @@ std::optional<Region> region_of(const Window& window, DimsRef array_shape) {
   return std::nullopt;
 }
 
-// In an ascending window, the shorter of the first two neighbouring axes that reach into each
-// other.
+// In an ascending window, the shorter of the first two neighbouring axes that overlap.
 std::optional<int> overlapping_axis(const Window& window) {
   int64_t reach = window.highest() - window.offset;
   for (int axis = 0; axis + 1 < window.rank(); ++axis) {
@@ -81,14 +78,22 @@ std::optional<int> overlapping_axis(const Window& window) {
 Term positions(Function& function, const Window& window) {
   const bool is_long = window.highest() > std::numeric_limits<int32_t>::max();
   const DType dtype = is_long ? DType::I64 : DType::I32;
-  const Terms indices = compute(function, {}, [&](Graph& graph, Values) -> std::vector<Value> {
-    Value position = constant(graph, dtype, window.offset);
-    for (int axis = 0; axis < window.rank(); ++axis) {
-      position = position + iota(graph, window.shape, axis, dtype) * window.strides[axis];
-    }
-    return {unsqueeze(position, window.rank())};
-  });
-  return indices.front();
+  const auto splat = [&](int64_t number, DimsRef shape) {
+    return broadcast(function.add(form::Constant{number}, {dtype, {}}), shape);
+  };
+  Term position = splat(window.offset, window.shape);
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    if (window.shape[axis] == 1) continue;  // its stride may not fit the index type
+    const Type line{dtype, {window.shape[axis]}};
+    const Term along_axis =
+        function.add(form::Elementwise{Op::Mul}, line,
+                     {function.add(form::Iota{}, line), splat(window.strides[axis], line.shape)});
+    position = function.add(form::Elementwise{Op::Add}, position.type(),
+                            {position, broadcast(along_axis, window.shape, {axis})});
+  }
+  Dims shape = window.shape;
+  shape.push_back(1);
+  return reshaped(position, shape);
 }
 
 Term flattened(Term x) { return reshaped(x, {x.type().elements()}); }
@@ -99,13 +104,13 @@ Term read_region(Term x, const Region& region) {
   return x.function->add(region.slice(), {x.dtype(), region.box.count}, {x});
 }
 
-// Gives nothing if the window, which is ascending, is not that few boxes.
-std::optional<Term> read_boxes(Term x, const Window& window, int64_t most) {
+// Empty if the window, which is ascending, cannot be read as at most `max_boxes` slices.
+std::optional<Term> read_boxes(Term x, const Window& window, int64_t max_boxes) {
   if (const auto region = region_of(window, x.shape())) {
     return reshaped(read_region(x, *region), window.shape);
   }
   const std::optional<int> axis = overlapping_axis(window);
-  if (!axis || window.shape[*axis] > most) return std::nullopt;
+  if (!axis || window.shape[*axis] > max_boxes) return std::nullopt;
   Window rest = window;
   rest.shape.erase(rest.shape.begin() + *axis);
   rest.strides.erase(rest.strides.begin() + *axis);
@@ -113,14 +118,14 @@ std::optional<Term> read_boxes(Term x, const Window& window, int64_t most) {
   part_shape[*axis] = 1;
   Terms parts;
   for (; std::ssize(parts) < window.shape[*axis]; rest.offset += window.strides[*axis]) {
-    const std::optional<Term> part = read_boxes(x, rest, most / window.shape[*axis]);
+    const std::optional<Term> part = read_boxes(x, rest, max_boxes / window.shape[*axis]);
     if (!part) return std::nullopt;
     parts.push_back(reshaped(*part, part_shape));
   }
   return joined(parts, *axis);
 }
 
-// The indices of `numbers`, from that of the least to that of the greatest.
+// The indices of `numbers`, in ascending order of the numbers (an argsort).
 Dims sorting_order(DimsRef numbers) {
   Dims order = counting(0, std::ssize(numbers));
   std::ranges::sort(order, {}, [&](int64_t index) { return numbers[index]; });
@@ -169,7 +174,7 @@ Term read_window(Term x, const Window& window) {
   const Type type{x.dtype(), window.shape};
   if (type.elements() == 0) return zeros(function, type);
   const Ascending ascending(window);
-  const std::optional<Term> boxes = read_boxes(x, ascending.window, kMostSlices);
+  const std::optional<Term> boxes = read_boxes(x, ascending.window, kMaxSlices);
   if (!boxes)
     return function.add(form::Gather{}, type, {flattened(x), positions(function, window)});
 
@@ -219,7 +224,7 @@ Term write_window(Term x, Term part, const Window& window) {
   const Ascending ascending(window);
   const std::optional<Region> region = region_of(ascending.window, x.shape());
   // A box that is mostly gaps, such as a diagonal, is cheaper to scatter.
-  if (!region || product(region->box.step) > kMostSlices) {
+  if (!region || product(region->box.step) > kMaxSlices) {
     const Term flat = flattened(x);
     return reshaped(function.add(form::Scatter{Combiner::Replace, true}, flat.type(),
                                  {flat, positions(function, window), part}),

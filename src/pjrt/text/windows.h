@@ -1,4 +1,5 @@
-// View and Update as XLA's movements, which its passes understand and its tiled layouts favour.
+// Translates View and Update into XLA's slices, pads and transposes where possible, since XLA
+// optimizes those much better than gathers and scatters.
 #pragma once
 
 #include "ir/window.h"

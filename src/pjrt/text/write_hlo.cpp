@@ -53,7 +53,7 @@ class Module {
   int names_ = 0;
 };
 
-// What an instruction's form decides of its line.
+// The parts of an instruction's line that depend on its form.
 struct Spelling {
   std::string_view opcode;
   std::string attributes;

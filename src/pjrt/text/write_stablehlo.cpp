@@ -27,7 +27,7 @@ std::string pairs(DimsRef first, DimsRef second) {
   return join_text('[', listed(counting(0, std::ssize(first)), pair), ']');
 }
 
-// MLIR spells what is not finite by its bits.
+// MLIR writes infinities and NaNs as their bits in hexadecimal.
 std::string number(DType dtype, int64_t word) {
   const auto value = std::bit_cast<double>(word);
   if (!is_float(dtype) || std::isfinite(value)) return literal(dtype, word);

@@ -1,4 +1,4 @@
-// The two spellings of a Function, and what they have in common.
+// Writes a Function as HLO or StableHLO text, and has the helpers that both writers use.
 #pragma once
 
 #include <concepts>
@@ -12,7 +12,7 @@ namespace quickmatch::pjrt {
 std::string write_hlo(const Function& main);
 std::string write_stablehlo(const Function& main);
 
-// Each item as `show` gives it, with `separator` between them.
+// Formats each item with `show`, and joins them with `separator`.
 template <typename Items, std::invocable<typename Items::value_type> Show>
 std::string listed(const Items& items, Show show, std::string_view separator = ", ") {
   std::ostringstream text;
@@ -27,13 +27,14 @@ inline std::string listed(DimsRef numbers, std::string_view separator = ", ") {
   return listed(numbers, [](int64_t number) { return number; }, separator);
 }
 
-// A Constant's value, in as few digits as keep it. A float has a point, or is inf, -inf or nan.
+// A Constant's value, in the fewest digits that round-trip. A float has a point, or is inf, -inf or
+// nan.
 std::string literal(DType dtype, int64_t word);
 
 // EQ, NE, LT or LE.
 std::string_view direction_of(Op comparison);
 
-// A string literal, in which a byte that is not plain text is `escape` formatted by printf.
+// A string literal, in which special bytes are written with the printf format `escape`.
 std::string string_literal(std::string_view text, const char* escape);
 
 // The dimension numbers of a Gather or a Scatter.

@@ -114,7 +114,7 @@ TEST_F(PjrtText, AHostCallsNameStaysAString) {
   EXPECT_THAT(pjrt::hlo_text(graph_, {}), HasSubstr(R"(custom_call_target="a\042b\134\012")"));
 }
 
-TEST_F(PjrtText, ATrainingStepChecksItsLabelsApartAndUpdatesInPlace) {
+TEST_F(PjrtText, ATrainingStepChecksItsLabelsSeparatelyAndUpdatesInPlace) {
   const Value weight = input({8, 8}, DType::F32, true);
   const Value moment = input({8, 8}, DType::F32, true);
   const Value grad = dot(input({8, 8}), weight);
@@ -122,14 +122,14 @@ TEST_F(PjrtText, ATrainingStepChecksItsLabelsApartAndUpdatesInPlace) {
   const Value new_moment = moment * 0.9 + grad;
   graph_.outputs = {(weight * 0.99 - new_moment).id(), new_moment.id()};
 
-  const pjrt::Plan plan = pjrt::make_plan(graph_);
-  ASSERT_EQ(plan.steps.size(), 3);
-  const auto& checking = std::get<pjrt::Stage>(plan.steps[0].work);
+  const pjrt::Partition partition = pjrt::partition_graph(graph_);
+  ASSERT_EQ(partition.tasks.size(), 3);
+  const auto& checking = std::get<pjrt::DeviceTask>(partition.tasks[0].work);
   EXPECT_THAT(checking.stablehlo, Not(HasSubstr("f32")));
-  const auto& updating = std::get<pjrt::Stage>(plan.steps[2].work);
+  const auto& updating = std::get<pjrt::DeviceTask>(partition.tasks[2].work);
   ASSERT_EQ(updating.donated.size(), 2);
   for (const int64_t index : updating.donated) {
-    const int result = plan.outputs[updating.inputs[index].slot].slot - updating.first_result;
+    const int result = partition.outputs[updating.inputs[index].slot].slot - updating.first_result;
     EXPECT_THAT(updating.stablehlo,
                 HasSubstr("%arg" + std::to_string(index) +
                           ": tensor<8x8xf32> {tf.aliasing_output = " + std::to_string(result)));
