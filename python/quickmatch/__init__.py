@@ -35,4 +35,4 @@ def sync() -> None:
     _C.sync()
 
 
-_patches.apply()
+_patches.apply_on_import()

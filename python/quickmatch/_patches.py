@@ -1,9 +1,16 @@
-"""Everything that Quickmatch changes in other packages' Python code, each with its reason."""
+"""The table of everything that Quickmatch changes in other libraries.
+
+Each `@_patch` below is a row: its target, its reason, and the function that applies it. A new row
+needs a program in tests/device/patch_programs.py that fails without it. The tests run that program
+with and without the patch, so they also show when a library's new release has made a row needless.
+"""
 
 import collections
 import copy
+import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,18 +24,31 @@ from quickmatch import _C, _benchmark, _compile, xla
 from quickmatch._after_import import after_import
 
 
-def apply() -> None:
-    torch._register_device_module("xla", xla)
-    _run_backward_on_the_calling_thread()
-    _offer_foreach_and_fused_optimizers()
-    _keep_views_shared_in_copies()
-    _construct_storages()
-    _save_and_load_storages()
-    _swap_bytes_on_the_host()
-    _refuse_dlpack()
-    _survive_forks()
-    _register_with_torch_compile()
-    _let_hub_kernels_pass()
+@dataclasses.dataclass
+class Patch:
+    target: str
+    reason: str
+    apply: Callable[..., None]
+    on_import: bool  # if not, the feature that needs the patch calls `apply`
+
+
+PATCHES: dict[str, Patch] = {}
+
+
+def apply_on_import() -> None:
+    for patch in PATCHES.values():
+        if patch.on_import:
+            patch.apply()
+
+
+def _patch(
+    target: str, reason: str, on_import: bool = True
+) -> Callable[[Callable[..., None]], Patch]:
+    def add_row(apply: Callable[..., None]) -> Patch:
+        PATCHES[apply.__name__] = Patch(target, reason, apply, on_import)
+        return PATCHES[apply.__name__]
+
+    return add_row
 
 
 def _wraps(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -54,12 +74,23 @@ def _is_plain_device_tensor(tensor: Tensor) -> bool:
     return tensor.is_xla and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
-def _run_backward_on_the_calling_thread() -> None:
-    """A worker thread would have a tape of its own, and would not survive a fork."""
+# PyTorch: the device, autograd and optimizers
 
+
+@_patch("torch.xla", "PyTorch looks for a device's functions in a module of the device's name.")
+def register_device_module() -> None:
+    torch._register_device_module("xla", xla)
+
+
+@_patch(
+    "torch.autograd.Variable._execution_engine",
+    "Autograd runs a device's backward pass on a worker thread. That thread's operations would be "
+    "recorded in a separate graph, and the thread would not survive a fork.",
+)
+def run_backward_on_the_calling_thread() -> None:
     class Engine(torch._C._ImperativeEngine):
         def run_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            # Fake tensors have the device without using it.
+            # Fake tensors can be on the xla device in a process that has never used it.
             ours = _C.device_was_used() or any(_is_on_device(root) for root in tensors)
             threaded = torch._C._is_multithreading_enabled()
             torch._C._set_multithreading_enabled(threaded and not ours)
@@ -71,31 +102,52 @@ def _run_backward_on_the_calling_thread() -> None:
     torch.autograd.Variable._execution_engine = Engine()
 
 
-def _offer_foreach_and_fused_optimizers() -> None:
-    """The lists of devices are fixed. Being on the first also makes `foreach` the default."""
+def _add_to_device_list(getter: str) -> None:
     for module in (_foreach_utils, optimizer):
-        for kind in ("foreach", "fused"):
-            _wraps(module, f"_get_{kind}_kernels_supported_devices")(lambda old: [*old(), "xla"])
+        _wraps(module, getter)(lambda original: [*original(), "xla"])
 
 
-def _keep_views_shared_in_copies() -> None:
-    """`deepcopy` takes this device to have no storages, and clones each tensor apart."""
+@_patch(
+    "torch.utils._foreach_utils._get_foreach_kernels_supported_devices",
+    "Optimizers and gradient clipping use foreach kernels only on a fixed list of devices.",
+)
+def allow_foreach_kernels() -> None:
+    _add_to_device_list("_get_foreach_kernels_supported_devices")
 
+
+@_patch(
+    "torch.utils._foreach_utils._get_fused_kernels_supported_devices",
+    "Optimizers accept `fused=True` only on a fixed list of devices.",
+)
+def allow_fused_optimizers() -> None:
+    _add_to_device_list("_get_fused_kernels_supported_devices")
+
+
+# PyTorch: storages, copying and saving
+
+
+@_patch(
+    "torch.Tensor.__deepcopy__",
+    "It assumes that xla tensors have no storage and clones each one, so views stop sharing.",
+)
+def keep_views_shared_in_copies() -> None:
     @_wraps(Tensor, "__deepcopy__")
     def _(original: Callable[..., Tensor], self: Tensor, memo: dict[Any, Any]) -> Tensor:
         is_new = id(self) not in memo
         result = original(self, memo)
         if is_new and _is_plain_device_tensor(self) and not (self.is_conj() or self.is_neg()):
-            # The clone is then dead, and is never computed.
+            # The original's clone is then unreferenced, so it is never computed.
             storage = copy.deepcopy(self.untyped_storage(), memo)
             with torch.no_grad():
                 result.set_(storage, self.storage_offset(), self.size(), self.stride())
         return result
 
 
-def _construct_storages() -> None:
-    """The constructor has a fixed list of devices, and copying or loading a storage calls it."""
-
+@_patch(
+    "torch.UntypedStorage.__new__",
+    "It has a fixed list of devices, and copying or loading a storage calls it.",
+)
+def construct_storages() -> None:
     @_wraps(UntypedStorage, "__new__")
     def _(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
         device = kwargs.get("device")
@@ -106,9 +158,11 @@ def _construct_storages() -> None:
         return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
-def _save_and_load_storages() -> None:
-    """`torch.save` would write a copy of each tensor, and `map_location` would not know us."""
-
+@_patch(
+    "torch.serialization._package_registry",
+    "`torch.save` has no location tag for an xla storage, and `map_location` cannot restore one.",
+)
+def tag_and_restore_storages() -> None:
     def tag(storage: Any) -> str | None:
         return "xla:0" if storage.device.type == "xla" else None
 
@@ -119,6 +173,26 @@ def _save_and_load_storages() -> None:
 
     torch.serialization.register_package(29, tag, restore)
 
+
+@_patch(
+    "torch.serialization._package_registry",
+    "`xm.save` must write a checkpoint that loads on the CPU. Tagging the storages, instead of "
+    "converting the tensors, works inside any object, keeps views and tied weights, and copies "
+    "only one storage at a time.",
+    on_import=False,
+)
+def tag_storages_as_cpu(is_active: Callable[[], bool]) -> None:
+    def tag(storage: Any) -> str | None:
+        return "cpu" if is_active() and storage.device.type == "xla" else None
+
+    torch.serialization.register_package(28, tag, lambda storage, location: None)
+
+
+@_patch(
+    "torch.Tensor._reduce_ex_internal",
+    "It pickles a CPU copy of each xla tensor, so `torch.save` would separate views of a storage.",
+)
+def pickle_tensors_as_views() -> None:
     @_wraps(Tensor, "_reduce_ex_internal")
     def _(original: Callable[..., Any], self: Tensor, protocol: int) -> Any:
         if not _is_plain_device_tensor(self):
@@ -135,9 +209,11 @@ def _save_and_load_storages() -> None:
         return torch._utils._rebuild_tensor_v2, (self._typed_storage(), *view, lazy_bits)
 
 
-def _swap_bytes_on_the_host() -> None:
-    """The original follows the storage's address, which on this device is only a name."""
-
+@_patch(
+    "torch.UntypedStorage._byteswap",
+    "It dereferences the storage's data pointer, which on this device is only an identifier.",
+)
+def swap_bytes_on_the_host() -> None:
     @_wraps(UntypedStorage, "_byteswap")
     def _(original: Callable[..., None], self: UntypedStorage, element_size: int) -> None:
         host = self.cpu() if self.device.type == "xla" else self
@@ -146,9 +222,11 @@ def _swap_bytes_on_the_host() -> None:
             self.copy_(host)
 
 
-def _refuse_dlpack() -> None:
-    """The originals look for modules of PyTorch/XLA that share memory with CUDA."""
-
+@_patch(
+    "torch.Tensor.__dlpack__ and __dlpack_device__",
+    "They look for PyTorch/XLA's modules that share memory with CUDA, and fail obscurely.",
+)
+def refuse_dlpack() -> None:
     def refuse(original: Callable[..., Any], self: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.is_xla:  # type: ignore[attr-defined]
             raise BufferError("a tensor on the xla device cannot share its memory: call .cpu()")
@@ -158,32 +236,27 @@ def _refuse_dlpack() -> None:
         _wraps(Tensor, name)(refuse)
 
 
-def _survive_forks() -> None:
-    """A child has none of its parent's OpenMP threads, and would wait for them for ever."""
-
-    def in_child() -> None:
-        if _C.device_was_used():
-            torch.set_num_threads(1)
-
-    os.register_at_fork(
-        before=_C.before_fork, after_in_parent=_C.after_fork, after_in_child=in_child
-    )
+# PyTorch: torch.compile
 
 
-def _register_with_torch_compile() -> None:
-    """Inductor has no code generator for this device, so our backend is the default there."""
-
-    def register_backend(registry: Any) -> None:
-        # If it knows the name, it has found our entry point, and may be loading it right now.
+@_patch(
+    "torch._dynamo.backends.registry",
+    "Dynamo finds the `quickmatch` backend by its entry point only if pip installed Quickmatch.",
+)
+def register_compile_backend() -> None:
+    def register(registry: Any) -> None:
+        # If Dynamo knows the name, it has found our entry point, and may be loading it right now.
         if "quickmatch" not in registry._BACKENDS:
             registry.register_backend(_compile.backend, name="quickmatch")
 
-    after_import("torch._dynamo.backends.registry", register_backend)
-    after_import(
-        "torch._inductor.runtime.benchmarking",
-        lambda timers: timers.register_benchmarker("xla", _benchmark.for_inductor, override=True),
-    )
+    after_import("torch._dynamo.backends.registry", register)
 
+
+@_patch(
+    "torch._TorchCompileInductorWrapper.__call__",
+    "Inductor, the default backend of `torch.compile`, has no code generator for this device.",
+)
+def replace_inductor_on_the_device() -> None:
     @_wraps(torch._TorchCompileInductorWrapper, "__call__")
     def _(original: Callable[..., Any], self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
@@ -192,11 +265,67 @@ def _register_with_torch_compile() -> None:
         return original(self, module, *args, **kwargs)
 
 
-def _let_hub_kernels_pass() -> None:
-    """transformers asks Hugging Face's `kernels` for faster layers whenever a pretrained model is
-    loaded or changes mode, and that raises on a device it does not list. It has none for this one,
-    so the model keeps its own."""
+@_patch(
+    "torch._inductor.runtime.benchmarking",
+    "Inductor's benchmarker has no timer that makes a lazy device compute the results.",
+)
+def register_inductor_timer() -> None:
+    after_import(
+        "torch._inductor.runtime.benchmarking",
+        lambda timers: timers.register_benchmarker("xla", _benchmark.for_inductor, override=True),
+    )
 
+
+# Processes and ranks
+
+
+@_patch("os.fork", "A child would wait for ever for a graph that a parent's thread was running.")
+def finish_graphs_before_fork() -> None:
+    os.register_at_fork(before=_C.before_fork, after_in_parent=_C.after_fork)
+
+
+@_patch("os.fork", "A child has none of its parent's OpenMP threads, and would wait for them.")
+def use_one_thread_after_fork() -> None:
+    def in_child() -> None:
+        if _C.device_was_used():
+            torch.set_num_threads(1)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+@_patch(
+    "sys.excepthook",
+    "A rank that dies of an exception must tell the other ranks why.",
+    on_import=False,
+)
+def report_uncaught_exceptions(report: Callable[[BaseException], None]) -> None:
+    @_wraps(sys, "excepthook")
+    def _(original: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
+        if not hasattr(sys, "ps1"):  # an interactive session survives its exceptions
+            report(error)
+        original(kind, error, trace)
+
+
+@_patch(
+    "torch.distributed.rendezvous._rendezvous_handlers",
+    "Scripts under `launch` often set MASTER_PORT themselves, and `env://` would then wait for a "
+    "store that nobody serves.",
+    on_import=False,
+)
+def replace_env_rendezvous(handler: Callable[..., Any]) -> None:
+    sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["env"] = handler
+
+
+# Hugging Face
+
+
+@_patch(
+    "kernels._internals.layer.kernelize._validate_device_type",
+    "transformers asks the `kernels` package for faster layers whenever a model is loaded or "
+    "changes mode, and `kernels` raises on a device that it does not list. It has no layers for "
+    "this device, so the model keeps its own.",
+)
+def pass_hub_kernels_device_check() -> None:
     def patch(module: Any) -> None:
         if hasattr(module, "_validate_device_type"):
             _wraps(module, "_validate_device_type")(
@@ -204,3 +333,14 @@ def _let_hub_kernels_pass() -> None:
             )
 
     after_import("kernels._internals.layer.kernelize", patch)
+
+
+@_patch(
+    "accelerate.state.PartialState",
+    "Except on TPUs, accelerate reads its local rank from the environment. Without LOCAL_RANK, a "
+    "single process is not the main process, and `accelerator.print` prints nothing.",
+    on_import=False,
+)
+def give_accelerate_a_local_rank(local_rank: int) -> None:
+    if "accelerate.state" in sys.modules:
+        os.environ.setdefault("LOCAL_RANK", str(local_rank))

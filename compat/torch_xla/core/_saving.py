@@ -8,16 +8,10 @@ from typing import IO, Any
 
 import torch
 
+from quickmatch import _patches
+
 _is_saving = contextvars.ContextVar("is_saving", default=False)
-
-
-def _tag(storage: Any) -> str | None:
-    return "cpu" if _is_saving.get() and storage.device.type == "xla" else None
-
-
-# Labelling the storages, and not converting the tensors, reaches into any object, keeps views and
-# ties, and holds one storage's copy at a time.
-torch.serialization.register_package(28, _tag, lambda storage, location: None)
+_patches.tag_storages_as_cpu.apply(_is_saving.get)
 
 
 def _save(data: Any, file: IO[bytes] | str) -> None:

@@ -1,7 +1,6 @@
 """`xm`: the device, its steps, its random state and its checkpoints."""
 
 import os
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import IO, Any
@@ -10,7 +9,7 @@ import torch
 
 import quickmatch
 import torch_xla
-from quickmatch import _C
+from quickmatch import _C, _patches
 from quickmatch._placeholders import pending_tensors
 from torch_xla import _nests, _unsupported, runtime
 from torch_xla._steps import add_step_closure as add_step_closure
@@ -50,10 +49,8 @@ def xla_device_hw(device: Device) -> str:
 def get_xla_supported_devices(
     devkind: str | None = None, max_devices: int | None = None
 ) -> list[str]:
-    # accelerate calls this as it starts. Away from TPUs it then takes its index from the
-    # environment, and without one it is nobody's main process and prints nothing.
-    if "accelerate.state" in sys.modules:
-        os.environ.setdefault("LOCAL_RANK", str(runtime.local_ordinal()))
+    # accelerate calls this function as it starts.
+    _patches.give_accelerate_a_local_rank.apply(runtime.local_ordinal())
     return [str(torch_xla.device())] if devkind in (None, runtime.device_type()) else []
 
 

@@ -14,12 +14,11 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from types import TracebackType
 from typing import Any
 
 import torch.distributed as dist
 
-from quickmatch import _C
+from quickmatch import _C, _patches
 
 JOIN_TIMEOUT = timedelta(minutes=30)
 KEY_PREFIX = "quickmatch"
@@ -187,15 +186,6 @@ def rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]
 
 
 def _end_with_the_process(job: Job) -> None:
-    show = sys.excepthook
-
-    def on_exception(
-        kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        if not hasattr(sys, "ps1"):  # a prompt outlives its exceptions
-            job.fail(error)
-        show(kind, error, trace)
-
     def on_exit() -> None:
         try:
             job.leave()
@@ -204,5 +194,5 @@ def _end_with_the_process(job: Job) -> None:
             sys.stdout.flush()
             os._exit(1)  # raising here would leave the status at 0
 
-    sys.excepthook = on_exception
+    _patches.report_uncaught_exceptions.apply(job.fail)
     atexit.register(on_exit)

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from quickmatch import _C, backends
+from quickmatch import _C, _patches, backends
 from quickmatch.distributed import job
 
 LOOPBACK = "127.0.0.1"
@@ -204,8 +204,7 @@ def _run_rank(
     if variables["OMP_NUM_THREADS"].isdecimal():
         torch.set_num_threads(max(1, int(variables["OMP_NUM_THREADS"])))
     own = job.join()
-    # Scripts set MASTER_PORT for themselves, and would then wait for a store that nobody serves.
-    sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["env"] = job.rendezvous
+    _patches.replace_env_rendezvous.apply(job.rendezvous)
     try:
         try:
             _call_as_rank(function, args)

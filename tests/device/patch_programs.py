@@ -1,0 +1,258 @@
+"""For each row of quickmatch._patches, a program of the same name that fails without that patch.
+
+test_patches.py runs this file as a script, which prints each program's outcomes as JSON. Some
+patches cannot be undone, so the script imports Quickmatch with none applied, and forks each run.
+"""
+
+import copy
+import importlib
+import io
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from types import ModuleType
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+Example = Callable[[], None]
+
+PROGRAMS: dict[str, Example] = {}
+SLOW_IMPORTS = ("torch._dynamo", "torch._inductor.runtime.benchmarking", "kernels")
+
+# How long a forked child may take. It is short where a hang is the expected outcome.
+patience = 120.0
+
+
+def program(function: Example) -> Example:
+    PROGRAMS[function.__name__] = function
+    return function
+
+
+def graphs_run() -> int:
+    counters = sys.modules["quickmatch"].metrics.counters()
+    return counters.get("CachedCompile", 0) + counters.get("UncachedCompile", 0)
+
+
+def reloaded(value: object, save: Callable[..., None] = torch.save) -> object:
+    file = io.BytesIO()
+    save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def assert_views_stay_shared(duplicate: Callable[..., object]) -> None:
+    base = torch.zeros(3).to("xla")
+    new_base, new_view = duplicate([base, base[1:]])
+    new_view.fill_(1)
+    assert new_base.tolist() == [0, 1, 1]
+
+
+def assert_in_child(condition: Callable[[], bool]) -> None:
+    if (child := os.fork()) == 0:
+        signal.setitimer(signal.ITIMER_REAL, patience)
+        os._exit(0 if condition() else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def parameter_with_gradient() -> torch.Tensor:
+    parameter = torch.ones(2, device="xla", requires_grad=True)
+    parameter.grad = torch.ones(2, device="xla")
+    return parameter
+
+
+@program
+def register_device_module() -> None:
+    torch.get_device_module("xla").synchronize()
+
+
+@program
+def run_backward_on_the_calling_thread() -> None:
+    x = torch.ones(2).to("xla").requires_grad_()
+    (x * x).sum().backward()
+    assert (x.grad.tolist(), graphs_run()) == ([2, 2], 1)
+
+
+@program
+def allow_foreach_kernels() -> None:
+    torch.nn.utils.clip_grad_value_(parameter_with_gradient(), 0.5, foreach=True)
+
+
+@program
+def allow_fused_optimizers() -> None:
+    torch.optim.SGD([parameter_with_gradient()], fused=True).step()
+
+
+@program
+def keep_views_shared_in_copies() -> None:
+    assert_views_stay_shared(copy.deepcopy)
+
+
+@program
+def construct_storages() -> None:
+    assert torch.ones(2).to("xla").untyped_storage().clone().device.type == "xla"
+
+
+@program
+def tag_and_restore_storages() -> None:
+    assert reloaded(torch.ones(2).to("xla")).is_xla
+
+
+@program
+def tag_storages_as_cpu() -> None:
+    from torch_xla.core import xla_model
+
+    assert reloaded(torch.ones(2).to("xla"), xla_model.save).is_cpu
+
+
+@program
+def pickle_tensors_as_views() -> None:
+    assert_views_stay_shared(reloaded)
+
+
+@program
+def swap_bytes_on_the_host() -> None:
+    x = torch.tensor([1], dtype=torch.int16).to("xla")
+    x.untyped_storage().byteswap(torch.int16)
+    assert x.item() == 256
+
+
+@program
+def refuse_dlpack() -> None:
+    try:
+        torch.from_dlpack(torch.ones(2).to("xla"))
+    except BufferError as error:
+        assert "call .cpu()" in str(error)
+    else:
+        raise AssertionError("the tensor's memory was shared")
+
+
+@program
+def register_compile_backend() -> None:
+    with mock.patch("importlib.metadata.entry_points"):  # as if pip had not installed Quickmatch
+        torch.compile(torch.neg, backend="quickmatch")
+
+
+@program
+def replace_inductor_on_the_device() -> None:
+    assert torch.compile(lambda x: x + 1)(torch.ones(1).to("xla")).item() == 2
+
+
+@program
+def register_inductor_timer() -> None:
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmarker.benchmark(torch.exp, (torch.ones(8).to("xla"),), {}, warmup=0, rep=0)
+    assert graphs_run() > 1
+
+
+@program
+def finish_graphs_before_fork() -> None:
+    running, results = threading.Event(), []
+
+    def slow_copy(x: torch.Tensor) -> torch.Tensor:
+        running.set()
+        time.sleep(0.5)
+        return x.clone()
+
+    def run_graph() -> None:
+        results.append(torch.ops.example.slow_copy(torch.ones(1).to("xla")))
+        results[0].cpu()
+
+    library = torch.library.Library("example", "DEF")
+    library.define("slow_copy(Tensor x) -> Tensor")
+    library.impl("slow_copy", slow_copy, "CPU")
+    torch.library.register_fake("example::slow_copy", torch.empty_like, lib=library)
+    threading.Thread(target=run_graph).start()
+    running.wait()
+    assert_in_child(lambda: results[0].item() == 1)
+
+
+@program
+def use_one_thread_after_fork() -> None:
+    torch.set_num_threads(2)
+    x = torch.ones(1 << 20).to("xla")
+    (x + 1).cpu().sum()
+    assert_in_child(lambda: (x + 1).cpu().sum().item() == 2 << 20)
+
+
+@program
+def report_uncaught_exceptions() -> None:
+    from quickmatch.distributed import job
+
+    rank = job.join(dist.HashStore(), 0, 2)
+    sys.excepthook(ValueError, ValueError("bad batch"), None)
+    assert rank.store.check(["failure"]) and b"bad batch" in rank.store.get("failure")
+
+
+@program
+def replace_env_rendezvous() -> None:
+    from quickmatch import distributed
+
+    def script(_: int, port: int) -> None:
+        signal.setitimer(signal.ITIMER_REAL, patience)
+        os.environ["MASTER_PORT"] = str(port)
+        next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
+
+    with socket.socket() as unserved:
+        unserved.bind(("127.0.0.1", 0))
+        distributed.launch(script, unserved.getsockname()[1:], processes=2, start_method="fork")
+
+
+@program
+def pass_hub_kernels_device_check() -> None:
+    import kernels
+
+    kernels.kernelize(torch.nn.Linear(1, 1).to("xla"), device="xla", mode=kernels.Mode.INFERENCE)
+
+
+@program
+def give_accelerate_a_local_rank() -> None:
+    import accelerate
+
+    assert accelerate.PartialState().is_local_main_process
+
+
+def import_unpatched() -> ModuleType:
+    sys.modules["quickmatch._patches"] = mock.Mock()
+    package = importlib.import_module("quickmatch")
+    del sys.modules["quickmatch._patches"], package._patches
+    return importlib.import_module("quickmatch._patches")
+
+
+def outcome(name: str, is_patched: bool) -> str:
+    """Runs one program in a child process. Returns how it failed, or "" if it did not."""
+    global patience
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(300)
+            if not is_patched:
+                patience = 0.5
+                patches.PATCHES[name].apply = lambda *_: None
+            patches.apply_on_import()
+            PROGRAMS[name]()
+        except BaseException:
+            os.write(writer, traceback.format_exc()[-4000:].encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        failure = pipe.read()
+    status = os.waitpid(child, 0)[1]
+    return failure or (f"it ended with the wait status {status}" if status else "")
+
+
+if __name__ == "__main__":
+    patches = import_unpatched()
+    for module in SLOW_IMPORTS:
+        importlib.import_module(module)
+    outcomes = {name: [outcome(name, True), outcome(name, False)] for name in PROGRAMS}
+    print(json.dumps(outcomes))
