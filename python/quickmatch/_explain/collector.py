@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import os
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -93,8 +92,8 @@ class GraphTotals:
         return kernels
 
 
-class Report(Listener):
-    """`print` shows it as tables, and `save` writes a page. The lists have the same as data."""
+class Collector(Listener):
+    """Adds up the flushes, compilations, fallbacks and kernel times that the device reports."""
 
     def __init__(self) -> None:
         self.compilations: list[Compilation] = []
@@ -133,21 +132,6 @@ class Report(Listener):
         for graph in self.graphs:
             _add_kernels(merged, graph.kernels)
         return sorted(merged.values(), key=lambda kernel: -kernel.seconds)
-
-    def __str__(self) -> str:
-        from quickmatch._explain import tables
-
-        return tables.as_text(self)
-
-    __repr__ = __str__
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one HTML page that needs no other file and no network."""
-        from quickmatch._explain import page
-
-        text = page.render(self)
-        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
 
     def close(self) -> None:
         self._end = time.monotonic()

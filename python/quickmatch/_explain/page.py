@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jinja2
 
 from quickmatch._explain import tables
-from quickmatch._explain.report import GraphTotals, KernelTime, Report
+from quickmatch._explain.collector import Collector, GraphTotals, KernelTime
 from quickmatch._units import counted, duration
 
 MOST_GRAPHS = 8
@@ -49,7 +49,7 @@ def _bar(kind: str, begin: float, end: float, whole: float, label: str, target: 
     )
 
 
-def _timeline(report: Report) -> list[Bar]:
+def _timeline(report: Collector) -> list[Bar]:
     bars = []
     for span in report.timeline:
         name, target = f"graph {span.graph}", f"graph-{span.graph}"
@@ -94,7 +94,7 @@ def _drawing(totals: GraphTotals) -> Drawing:
     return Drawing(totals, kernels, edges, bars, whole, slowest)
 
 
-def render(report: Report) -> str:
+def render(report: Collector) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )

@@ -3,7 +3,7 @@
 import textwrap
 from typing import NamedTuple
 
-from quickmatch._explain.report import Compilation, Report
+from quickmatch._explain.collector import Collector, Compilation
 from quickmatch._sites import Site
 from quickmatch._units import counted, duration
 
@@ -25,7 +25,7 @@ class Table(NamedTuple):
     if_empty: str
 
 
-def summary(report: Report) -> str:
+def summary(report: Collector) -> str:
     runs, running = sum(cut.count for cut in report.cuts), sum(cut.seconds for cut in report.cuts)
     compiling = sum(each.seconds for each in report.compilations)
     compiled = f"{len(report.compilations):,} compiled in {duration(compiling)}"
@@ -43,7 +43,7 @@ def _compilation(each: Compilation) -> Row:
     return Row(site, [text], [str(each.graph), duration(each.seconds)])
 
 
-def tables(report: Report) -> list[Table]:
+def tables(report: Collector) -> list[Table]:
     cuts = [
         Row(
             cut.site,
@@ -106,6 +106,6 @@ def _lines(table: Table) -> list[str]:
     return lines
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Collector) -> str:
     sections = ["\n  ".join([table.title, *_lines(table)]) for table in tables(report)]
     return "\n\n".join([summary(report), *sections])

@@ -6,27 +6,15 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from torch import Tensor
+
+from quickmatch._export.entry import Entry
 
 FORMAT = "quickmatch-export"
 VERSION = 1
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.mlir", "weights.safetensors"
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """An argument or a result of the module's `main`."""
-
-    name: str
-    role: Literal["weight", "input", "output"]
-    dtype: str  # as NumPy and JAX name it
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, name: str, role: Literal["weight", "input", "output"], tensor: Tensor) -> Self:
-        return cls(name, role, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +86,7 @@ class Exported:
                     f"{entry.name} must be {entry.dtype}{list(entry.shape)}, "
                     f"but is {given.dtype}{list(given.shape)}"
                 )
-        return jax_function(self, known)
+        return jax_function(self.stablehlo, self.arguments, self.results, known)
 
 
 def _unshared(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """An exported model as a function that JAX can call, and inline under `jax.jit`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import torch
 from jaxlib.mlir.dialects import stablehlo
 from torch import Tensor
 
-from quickmatch._export.exported import Exported
+from quickmatch._export.entry import Entry
 
 
 def _as_array(tensor: Tensor, dtype: str) -> Any:
@@ -18,28 +18,30 @@ def _as_array(tensor: Tensor, dtype: str) -> Any:
     return jnp.asarray(raw.view(jnp.dtype(dtype)).reshape(tensor.shape))
 
 
-def jax_function(model: Exported, weights: Mapping[str, Tensor]) -> Callable[..., tuple[Any, ...]]:
+def jax_function(
+    text: str, arguments: Sequence[Entry], results: Sequence[Entry], weights: Mapping[str, Tensor]
+) -> Callable[..., tuple[Any, ...]]:
     # JAX has no public way in for a module from elsewhere. So it exports a stand-in of the same
     # type, whose module is then replaced.
     def stand_in(*_: Any) -> tuple[Any, ...]:
-        return tuple(jnp.zeros(entry.shape, entry.dtype) for entry in model.results)
+        return tuple(jnp.zeros(entry.shape, entry.dtype) for entry in results)
 
     with jax.enable_x64(True):
-        types = [jax.ShapeDtypeStruct(entry.shape, entry.dtype) for entry in model.arguments]
+        types = [jax.ShapeDtypeStruct(entry.shape, entry.dtype) for entry in arguments]
         module = dataclasses.replace(
             jax.export.export(jax.jit(stand_in, keep_unused=True))(*types),
             mlir_module_serialized=stablehlo.serialize_portable_artifact_str(
-                model.stablehlo, stablehlo.get_current_version()
+                text, stablehlo.get_current_version()
             ),
             _get_vjp=None,
         )
         fixed = {
             entry: _as_array(weights[entry.name], entry.dtype)
-            for entry in model.arguments
+            for entry in arguments
             if entry.role == "weight"
         }
     call = jax.jit(module.call)
-    wanted = [entry for entry in model.arguments if entry.role == "input"]
+    wanted = [entry for entry in arguments if entry.role == "input"]
 
     def function(*inputs: Any) -> tuple[Any, ...]:
         if len(inputs) != len(wanted):
@@ -51,6 +53,6 @@ def jax_function(model: Exported, weights: Mapping[str, Tensor]) -> Callable[...
                 for entry, value in zip(wanted, inputs, strict=True)
             }
             values = fixed | given
-            return call(*(values[entry] for entry in model.arguments))
+            return call(*(values[entry] for entry in arguments))
 
     return function

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quickmatch import _C
-from quickmatch._export.exported import Entry, Exported
+from quickmatch._export.entry import Entry
+from quickmatch._export.exported import Exported
 from quickmatch._mode import mode
 from quickmatch._placeholders import placeholder
 
