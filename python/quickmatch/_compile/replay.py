@@ -1,8 +1,10 @@
 """Records a graph once for each shape of its inputs, and from then on replays it as one step."""
 
 import copy
+import dataclasses
+import functools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, fx
 
 from quickmatch import _C, _sites
 
-MOST_RECORDINGS = 64  # of one graph with dynamic shapes
+MAX_RECORDINGS = 64  # of one graph with dynamic shapes
 
 _AT_ABSOLUTE_OFFSETS = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 _MORE_THAN_WRITES = ("set_", "resize_", "resize_storage_bytes_")
@@ -22,6 +24,14 @@ class _Recorded(NamedTuple):
     recording: _C.Recording
     results: list[Any]  # with None in place of each tensor
     tensor_places: list[int]
+
+
+@dataclasses.dataclass
+class _CacheEntry:
+    """What is known about the graph for one set of input shapes."""
+
+    recorded: _Recorded | None = None
+    failures: int = 0
 
 
 class _Interpreter(fx.Interpreter):
@@ -69,8 +79,7 @@ class Replayer:
         self.module = module
         self.uses_offsets = uses_offsets(module)
         self.can_record = all(map(_only_records, module.graph.nodes))
-        self.recorded: dict[Hashable, _Recorded] = {}
-        self.failures: dict[Hashable, int] = {}
+        self.entry_for = functools.lru_cache(MAX_RECORDINGS)(lambda key: _CacheEntry())
         self.interpreter: _Interpreter | None = None
         self.plain_places: list[int] = []  # of the arguments that are not tensors
 
@@ -88,10 +97,10 @@ class Replayer:
         if self.uses_offsets and any(tensor.storage_offset() for tensor in tensors):
             return self.module(*arguments)
         key = (_C.Recording.key(tensors), *[arguments[place] for place in self.plain_places])
-        recorded = self.recorded.get(key)
-        if recorded is None:
-            return self._first_call(key, arguments, tensors)
-        return self._replay(recorded, tensors)
+        entry = self.entry_for(key)
+        if entry.recorded is None:
+            return self._first_call(entry, arguments, tensors)
+        return self._replay(entry.recorded, tensors)
 
     def _prepare(self, arguments: list[Any]) -> None:
         """This waits for the first call, since tensors are fake while torch.compile traces."""
@@ -118,21 +127,19 @@ class Replayer:
             results[place] = output
         return results
 
-    def _first_call(self, key: Hashable, arguments: list[Any], tensors: list[Tensor]) -> Any:
+    def _first_call(self, entry: _CacheEntry, arguments: list[Any], tensors: list[Tensor]) -> Any:
         # Some operators can be recorded only once they have run, so there is a second attempt.
-        failures = self.failures.get(key, 0)
-        if failures >= 2:
+        if entry.failures >= 2:
             return self.module(*arguments)
         try:
-            recorded = self._record(arguments, tensors)
+            entry.recorded = self._record(arguments, tensors)
         except Exception as error:
             reason = str(error).partition("\n")[0]
         else:
-            _keep(self.recorded, key, recorded)
-            return self._replay(recorded, tensors)
+            return self._replay(entry.recorded, tensors)
         results = self.module(*arguments)  # raises eager's error, if that is what was wrong
-        _keep(self.failures, key, failures + 1)
-        if failures:
+        entry.failures += 1
+        if entry.failures > 1:
             warnings.warn(f"this graph is recorded anew at each call: {reason}", stacklevel=1)
         return results
 
@@ -150,9 +157,3 @@ class Replayer:
         places = [place for place, each in enumerate(results) if isinstance(each, Tensor)]
         plain = [None if isinstance(each, Tensor) else each for each in results]
         return _Recorded(recording, plain, places)
-
-
-def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    table[key] = value
-    for oldest in list(table)[:-MOST_RECORDINGS]:
-        table.pop(oldest, None)
