@@ -1,5 +1,6 @@
 """The processor's multiply-add peak, and one fused product beside it: `python -m bench.peak`."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -14,13 +15,20 @@ import torch.nn.functional as F
 ROWS, COLUMNS, DEPTH = 512, 1536, 384
 
 
-def measure_peak(of: Literal["flops", "bytes"]) -> float:
-    """What PyTorch's number of threads can compute, or read from memory, in a second."""
+@functools.cache
+def _build_peaks() -> tempfile.TemporaryDirectory[str]:
+    """Compiles peaks.cpp, once in a process. The directory is removed at exit."""
+    directory = tempfile.TemporaryDirectory()
     flags = ["-std=c++20", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
-    with tempfile.TemporaryDirectory() as directory:
-        source, program = Path(__file__).with_name("peaks.cpp"), Path(directory, "peaks")
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
-        return float(subprocess.check_output([program, of, str(torch.get_num_threads())]))
+    source, program = Path(__file__).with_name("peaks.cpp"), Path(directory.name, "peaks")
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
+    return directory
+
+
+def measure_peak(of: Literal["flops", "bytes"]) -> float:
+    """The peak FLOP/s, or memory bandwidth in bytes a second, on as many threads as PyTorch has."""
+    program = Path(_build_peaks().name, "peaks")
+    return float(subprocess.check_output([program, of, str(torch.get_num_threads())]))
 
 
 def measure_product_flops(device: str) -> float:
