@@ -80,7 +80,7 @@ def eager_is_undefined(target, source):
     return bool(set(positions(target).tolist()) & set(positions(source).tolist()))
 
 
-class Program:
+class RandomScript:
     def __init__(self, seed, run):
         self.random, self.scalars = random.Random(seed), random.Random(f"{seed} {run}")
         self.data = torch.Generator().manual_seed(seed * 2 + run)
@@ -178,7 +178,7 @@ def run_programs(seeds):
     for seed in seeds:
         for run in range(2):
             try:
-                Program(seed, run).run()
+                RandomScript(seed, run).run()
                 quickmatch.sync()
             except BaseException as error:
                 error.add_note(f"in random program {seed}, run {run}")
