@@ -1,4 +1,4 @@
-"""Times workloads on Quickmatch beside its peers, in one run, and checks every result."""
+"""Times workloads on Quickmatch and on baselines, in one run, and checks every result."""
 
 import argparse
 import dataclasses

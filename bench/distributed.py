@@ -39,7 +39,7 @@ class EagerReplica(Eager):
         return super().run(tuple(shares))
 
     def turn(self) -> tuple[float, float]:
-        """The seconds of one step, and of those in Quickmatch's collectives."""
+        """The seconds that one step takes, and how many of them go to Quickmatch's collectives."""
         metrics.clear()
         start = time.perf_counter()
         self.step()

@@ -1,4 +1,4 @@
-"""The ways of running a workload: the peers tuned as an expert would, Quickmatch as it comes."""
+"""The engines that run a workload: the baselines, tuned, and Quickmatch, with its defaults."""
 
 import ctypes
 import importlib
@@ -18,7 +18,7 @@ from bench.workloads import Batch, Workload
 
 
 def keep_freed_memory() -> None:
-    """Has glibc keep what is freed. By default, page faults take much of a peer's step."""
+    """Stops glibc from returning freed memory, since page faults would dominate a baseline."""
     trim_threshold, mmap_max = -1, -4  # from malloc.h
     libc = ctypes.CDLL(None)
     libc.mallopt(trim_threshold, -1)
@@ -31,7 +31,7 @@ class Eager:
     label = "eager"
     device = "cpu"
     has_compile_cache = False
-    is_variant = False  # of Quickmatch, and so no peer, and run only if asked for
+    is_variant = False  # a variant of Quickmatch is not a baseline, and runs only on request
 
     def __init__(self, workload: Workload) -> None:
         self.set_up_process()
@@ -84,7 +84,7 @@ class Eager:
         return seconds, torch.stack(results).float().numpy()
 
     def time_steps(self, seconds: float) -> float:
-        """The mean seconds of a step, over as many as fill the given time."""
+        """Runs steps for `seconds`, and returns the mean time of one."""
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             self.step()
@@ -112,7 +112,7 @@ class Inductor(Eager):
         from torch._inductor.cpu_vec_isa import pick_vec_isa
 
         if not pick_vec_isa():
-            raise RuntimeError("Inductor cannot vectorize here, so it would be an unfair peer")
+            raise RuntimeError("Inductor cannot vectorize here, so it would be an unfair baseline")
 
     def prepare(self) -> Callable[..., Tensor]:
         from torch._inductor import config
@@ -174,7 +174,7 @@ class Replayed(Quickmatch):
 
 
 class ReplayedOnCpu(Replayed):
-    """The same on plain CPU tensors, in Inductor's place and tuned as it is."""
+    """Quickmatch under torch.compile on CPU tensors, with the same tuning as Inductor."""
 
     label = "Replayed CPU"
     device = "cpu"

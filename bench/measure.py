@@ -30,7 +30,7 @@ class Figures:
     error: float  # relative to eager, over the first steps' results
     gradient_error: float = 0.0
     step_seconds: float = 0.0
-    spread: float = 0.0  # the slowest turn less the fastest, as a share of the median
+    spread: float = 0.0  # (slowest turn - fastest turn) / median
     warm_seconds: float | None = None
     peak_bytes: int = 0
     is_right: bool = True
@@ -49,7 +49,7 @@ def _count_flops(name: str) -> int:
 
 @functools.cache
 def inductor_probes() -> tempfile.TemporaryDirectory[str]:
-    """A cache with only Inductor's tests of the processor, which a machine pays for just once."""
+    """A cache with only Inductor's instruction-set probes, which a machine pays for just once."""
     cache = tempfile.TemporaryDirectory()
     with ProcessPoolExecutor(1, PROCESSES, use_cache, (cache.name,)) as process:
         process.submit(Inductor.probe_processor).result()
@@ -57,7 +57,7 @@ def inductor_probes() -> tempfile.TemporaryDirectory[str]:
 
 
 def count_flops(name: str) -> int:
-    """The arithmetic of a step's products, convolutions and attention, as the model writes them."""
+    """The FLOPs of a step's matmuls, convolutions and attention, as the model writes them."""
     with ProcessPoolExecutor(1, PROCESSES, silence) as process:
         return process.submit(_count_flops, name).result()
 
@@ -67,13 +67,13 @@ def relative_error(actual: numpy.ndarray, expected: numpy.ndarray) -> float:
 
 
 def is_right(figures: Figures, workload: Workload) -> bool:
-    """These bounds find faults, not rounding, which flips a few ReLUs and grows with training."""
+    """The bounds are loose, since rounding flips a few ReLUs and grows during training."""
     bound = 5e-2 if workload.dtype == torch.bfloat16 else 5e-3 if workload.optimizer else 1e-3
     return figures.error <= bound and figures.gradient_error <= 5e-2
 
 
 def measure(name: str, engines: list[str], turns: int) -> dict[str, Figures]:
-    """`engines` starts with eager, the reference. A peer that fails is reported and left out."""
+    """`engines` starts with eager, the reference. A baseline that fails is reported and left out."""
     workload = WORKLOADS[name]
     running: dict[str, Remote] = {}
     figures: dict[str, Figures] = {}

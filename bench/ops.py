@@ -1,4 +1,4 @@
-"""Paged attention and the linear assignment beside their peers: `python -m bench.ops`."""
+"""Paged attention and the linear assignment against baselines: `python -m bench.ops`."""
 
 import statistics
 import time

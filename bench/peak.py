@@ -1,4 +1,4 @@
-"""The processor's multiply-add peak, and one fused product beside it: `python -m bench.peak`."""
+"""The processor's peak FMA rate, and how near one fused matmul gets: `python -m bench.peak`."""
 
 import functools
 import os
@@ -31,8 +31,8 @@ def measure_peak(of: Literal["flops", "bytes"]) -> float:
     return float(subprocess.check_output([program, of, str(torch.get_num_threads())]))
 
 
-def measure_product_flops(device: str) -> float:
-    """Of a linear layer with its bias and GELU, counting only the product's arithmetic."""
+def measure_matmul_flops(device: str) -> float:
+    """The FLOP/s of a linear layer with its bias and GELU, counting only the matmul."""
     import quickmatch
 
     shapes = [(ROWS, DEPTH), (COLUMNS, DEPTH), (COLUMNS,)]
@@ -51,6 +51,6 @@ if __name__ == "__main__":
     peak = measure_peak("flops")
     print(f"FMA peak: {peak / 1e9:.0f} GFLOPS")
     for device in ("cpu", "xla"):
-        flops = measure_product_flops(device)
+        flops = measure_matmul_flops(device)
         name = f"{ROWS}x{COLUMNS}x{DEPTH} with bias and GELU on {device}"
         print(f"{name}: {flops / 1e9:.0f} GFLOPS, {flops / peak:.0%} of the peak")

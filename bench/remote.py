@@ -38,7 +38,7 @@ def _call(method: str, *arguments: object) -> Any:
 
 
 class Remote(ProcessPoolExecutor):
-    """What `build` returns in a new process, whose compilers keep their caches in `cache`."""
+    """A proxy for the object that `build` makes in a new process, with its caches in `cache`."""
 
     def __init__(self, build: Callable[[], object], cache: str) -> None:
         super().__init__(1, PROCESSES, _start, (build, cache))

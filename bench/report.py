@@ -55,18 +55,18 @@ def summary(results: Results) -> str:
     leads = {}
     for name, workload in results["workloads"].items():
         right = [engine for engine, own in workload["engines"].items() if own["is_right"]]
-        peers = [engine for engine in right if engine != "quickmatch"]
-        peers = [engine for engine in peers if not ENGINES[engine].is_variant]
-        leads[name] = min(speedup(workload, "quickmatch", peer) for peer in peers)
+        baselines = [engine for engine in right if engine != "quickmatch"]
+        baselines = [engine for engine in baselines if not ENGINES[engine].is_variant]
+        leads[name] = min(speedup(workload, "quickmatch", baseline) for baseline in baselines)
     mean, worst = statistics.geometric_mean(leads.values()), min(leads, key=leads.__getitem__)
     return (
-        f"Against the fastest peer on each workload: {mean:.2f}x in the geometric mean, "
+        f"Against the fastest baseline on each workload: {mean:.2f}x in the geometric mean, "
         f"and {leads[worst]:.2f}x at worst ({worst})."
     )
 
 
 def draw(results: Results, path: Path) -> None:
-    """Bars of each engine's speed over eager's, on a logarithmic axis that starts from eager."""
+    """Bars of each engine's speedup over eager, on a logarithmic axis."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -56,7 +56,7 @@ class Side:
     peak_bytes = staticmethod(Eager.peak_bytes)
 
     def weight_bytes(self) -> int:
-        """That a token reads: all but those of the embedding, from which it takes one row."""
+        """The bytes read for each token: all weights but the embedding, which gives one row."""
         unread = self.model.get_input_embeddings().weight
         return sum(each.nbytes for each in self.model.parameters() if each is not unread)
 
@@ -103,7 +103,7 @@ def padded_batch(seed: int) -> dict[str, torch.Tensor]:
 
 
 def load_billion(device: str) -> Any:
-    """Filled a tensor at a time, so that no second copy of the weights counts towards the peak."""
+    """A Llama, filled one tensor at a time so that peak memory holds one copy of the weights."""
     with torch.device("meta"):
         model = hf.LlamaForCausalLM(hf.LlamaConfig(**BILLION)).bfloat16()
     noise = (torch.randn(1 << 20) * 0.02).bfloat16()
@@ -118,7 +118,7 @@ def load_billion(device: str) -> Any:
 
 @contextmanager
 def sides(*loads: Callable[[], Any]) -> Iterator[Callable[..., list[Any]]]:
-    """Gives a function that calls a method of eager's `Side`, and then of Quickmatch's."""
+    """Yields a function that calls a method on eager's `Side`, and then on Quickmatch's."""
     with (
         tempfile.TemporaryDirectory() as cache,
         Remote(partial(Side, "cpu", loads[0]), cache) as eager,

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 import quickmatch
 
-SIDE, CLASSES, MOST_OBJECTS, QUERIES = 32, 3, 4, 8
+SIDE, CLASSES, MAX_OBJECTS, QUERIES = 32, 3, 4, 8
 NOTHING = CLASSES  # the label of padding, and of a query that finds no object
 BOX_WEIGHT = 5
 
 
 def draw_batch(size: int) -> tuple[Tensor, Tensor, Tensor]:
     """Pictures with a channel for each class, and their objects' labels and corners."""
-    labels = torch.randint(CLASSES, (size, MOST_OBJECTS))
-    labels[torch.arange(MOST_OBJECTS) > torch.randint(MOST_OBJECTS, (size, 1))] = NOTHING
-    near = torch.rand(size, MOST_OBJECTS, 2) * 0.6
+    labels = torch.randint(CLASSES, (size, MAX_OBJECTS))
+    labels[torch.arange(MAX_OBJECTS) > torch.randint(MAX_OBJECTS, (size, 1))] = NOTHING
+    near = torch.rand(size, MAX_OBJECTS, 2) * 0.6
     far = near + 0.15 + torch.rand_like(near) * 0.25
     ruler = torch.linspace(0, 1, SIDE)
     rows, columns = ((near[..., None] <= ruler) & (ruler <= far[..., None])).float().unbind(2)

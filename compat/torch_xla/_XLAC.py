@@ -26,7 +26,7 @@ def _xla_sync_multi(
     wait: bool = True,
     sync_xla_data: bool = True,
 ) -> None:
-    """A graph is all that is pending, so this runs more than `tensors` need."""
+    """Runs all pending operations, and not only those that `tensors` depend on."""
     if wait:
         torch.xla.synchronize()  # type: ignore[attr-defined]
     else:
@@ -34,6 +34,6 @@ def _xla_sync_multi(
 
 
 def _xla_set_mat_mul_precision(name: str) -> None:
-    """Products always have the full precision of their type, which meets each of these."""
+    """Has no effect: matmuls always run at their dtype's full precision."""
     if name not in ("default", "high", "highest"):
         raise ValueError(f"the precision is {name!r}, but must be default, high or highest")

@@ -48,12 +48,12 @@ def device_count() -> int:
 
 
 def manual_seed(seed: int, device: torch.device | str | None = None) -> None:
-    """The device draws its keys from the CPU's generator, so this seeds that too."""
+    """Seeds the CPU's generator, from which the device's random operations are seeded."""
     torch.xla.set_device(device or None)  # type: ignore[attr-defined]
     torch.default_generator.manual_seed(int(seed))
 
 
 sys.meta_path.append(_unsupported.MissingModules())
-# Frameworks import this package even if they never use it, so a bad setting waits until they do.
+# Frameworks import this package even if they never use it, so a bad setting raises only later.
 with contextlib.suppress(ValueError):
     _settings.apply()

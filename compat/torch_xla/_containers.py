@@ -1,4 +1,4 @@
-"""Rebuilds any nest of containers around new tensors."""
+"""Maps a function over the tensors in arbitrarily nested containers and objects."""
 
 import copy
 import dataclasses
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
-    """Containers keep their types. What stands in two places is converted once."""
+    """Containers keep their types. An object that appears twice is converted once."""
     done: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id is not used again
 
     def visit(value: Any) -> Any:
@@ -47,7 +47,7 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], data: Any) -> 
 
 
 def _fields(value: Any) -> list[str]:
-    """Of a record, or of an object such as a collate function's batch that holds tensors."""
+    """The attributes to visit: of a dataclass, or of a custom batch object that holds tensors."""
     if isinstance(value, type):
         return []
     if dataclasses.is_dataclass(value):

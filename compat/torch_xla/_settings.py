@@ -1,4 +1,4 @@
-"""PyTorch/XLA's environment variables, but for those that choose the device.
+"""PyTorch/XLA's environment variables, except those that choose the backend.
 
 They are read on import, and again until the first sync, so a script may set them after its imports.
 """
@@ -32,7 +32,7 @@ class _Reporter(_events.Listener):
 
     def ran(self, run: _events.Run) -> None:
         place = printable(
-            f"{counted(len(run.graph.calls), 'operation')}, cut at {run.site}: {run.cause}"
+            f"{counted(len(run.graph.calls), 'operation')}, flushed at {run.site}: {run.cause}"
         )
         with self.lock:
             if self.debugging.graph_file:
@@ -79,7 +79,7 @@ _warned: set[str] = set()
 _is_final = False
 
 
-def apply(for_good: bool = False) -> None:
+def apply(final: bool = False) -> None:
     global _reporter, _is_final
     if _is_final:
         return
@@ -95,4 +95,4 @@ def apply(for_good: bool = False) -> None:
         _reporter = _Reporter(debugging) if any(debugging) else None
         if _reporter:
             _events.add(_reporter)
-    _is_final = for_good
+    _is_final = final

@@ -1,4 +1,4 @@
-"""The end of a step: `sync`, the closures that follow it, and `compile`."""
+"""The end of a training step: `sync`, the step closures that run after it, and `compile`."""
 
 import collections
 import concurrent.futures
@@ -19,7 +19,7 @@ from torch_xla import _settings
 
 
 class _Closures(threading.local):
-    """Like its recording, each thread's are its own."""
+    """The step closures of one thread. Like pending operations, they are not shared."""
 
     def __init__(self) -> None:
         self.waiting: list[tuple[Callable[[], Any], bool]] = []
@@ -30,13 +30,13 @@ class _Closures(threading.local):
         self.worker = self.worker or concurrent.futures.ThreadPoolExecutor(1, "step-closures")
         self.started.append(self.worker.submit(closure))
 
-    def collect(self, most_unfinished: int) -> None:
-        """Raises what an asynchronous closure raised."""
-        while self.started and (self.started[0].done() or len(self.started) > most_unfinished):
+    def collect(self, max_unfinished: int) -> None:
+        """Waits until few enough asynchronous closures are unfinished, and re-raises errors."""
+        while self.started and (self.started[0].done() or len(self.started) > max_unfinished):
             self.started.popleft().result()
 
 
-MOST_UNFINISHED_CLOSURES = 100
+MAX_UNFINISHED_CLOSURES = 100
 
 _closures = _Closures()
 os.register_at_fork(after_in_child=lambda: _closures.__init__())  # type: ignore[misc]
@@ -45,13 +45,13 @@ os.register_at_fork(after_in_child=lambda: _closures.__init__())  # type: ignore
 def add_step_closure(
     closure: Callable[..., Any], args: Iterable[Any] = (), run_async: bool = False
 ) -> None:
-    """Calls `closure(*args)` after the next sync, when reading a tensor cuts no graph."""
+    """Calls `closure(*args)` after the next sync, when reading a tensor breaks no graph."""
     _closures.waiting.append((functools.partial(closure, *args), run_async))
 
 
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
     """Runs the recorded operations, then the step closures. `wait` also waits for them to end."""
-    _settings.apply(for_good=True)
+    _settings.apply(final=True)
     closures, _closures.waiting = _closures.waiting, []
     if wait:
         torch.xla.synchronize()  # type: ignore[attr-defined]
@@ -62,31 +62,31 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
             _closures.start(closure)
         else:
             closure()
-    _closures.collect(0 if wait else MOST_UNFINISHED_CLOSURES)
+    _closures.collect(0 if wait else MAX_UNFINISHED_CLOSURES)
 
 
 _graphs_of_blocks: dict[Hashable, set[int]] = {}
 
 
 @contextlib.contextmanager
-def _one_step(full_graph: bool, name: str, most: int | None, seen: set[int]) -> Iterator[None]:
-    if _C.cuts() == _C.Cuts.REFUSED:  # it is part of a larger graph
+def _one_step(full_graph: bool, name: str, limit: int | None, seen: set[int]) -> Iterator[None]:
+    if _C.cuts() == _C.Cuts.REFUSED:  # nested inside a `full_graph=True` block
         yield
         return
     sync()
-    if most is not None:
+    if limit is not None:
         _C.take_digest()
     outer = _C.set_thread_cuts(_C.Cuts.REFUSED if full_graph else _C.Cuts.AS_NEEDED)
     try:
         yield
     finally:
         _C.set_thread_cuts(outer)
-    digest = None if most is None else _C.take_digest()
+    digest = None if limit is None else _C.take_digest()
     sync()
-    if most is not None and digest is not None and digest not in seen:
-        if len(seen) >= most:
+    if limit is not None and digest is not None and digest not in seen:
+        if len(seen) >= limit:
             raise RuntimeError(
-                f"{name} has recorded more different graphs than max_different_graphs={most}. "
+                f"{name} has recorded more different graphs than max_different_graphs={limit}. "
                 "quickmatch.explain() shows how they differ."
             )
         seen.add(digest)
@@ -100,8 +100,8 @@ def compile(
 ) -> Any:
     """A wrapper, decorator or context manager that syncs before and after.
 
-    With `full_graph`, anything between that would cut the graph raises. It also raises, after the
-    step has run, on recording more than `max_different_graphs` different sequences of operations.
+    With `full_graph`, a graph break inside raises an error. Recording more than
+    `max_different_graphs` different sequences of operations also raises, after the step has run.
     """
     if f is not None and not callable(f):
         raise TypeError(f"expected a function to compile, but got a {type(f).__name__}")
@@ -109,7 +109,7 @@ def compile(
         raise ValueError(f"max_different_graphs is {max_different_graphs}, but must be at least 1")
     seen: set[int] = set()
     if f is None and max_different_graphs is not None:
-        # A `with` statement calls this anew at each step.
+        # A `with` statement calls this function again at each step.
         caller = sys._getframe(1)
         seen = _graphs_of_blocks.setdefault(name or (caller.f_code, caller.f_lasti), seen)
     label = name or str(getattr(f, "__name__", "the compiled block"))

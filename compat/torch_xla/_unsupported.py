@@ -1,4 +1,4 @@
-"""Says so, when a program asks for a part of PyTorch/XLA that is not here."""
+"""Clear errors for the names and modules of PyTorch/XLA that Quickmatch does not provide."""
 
 import dis
 import importlib.abc
@@ -12,7 +12,7 @@ def _message(name: str) -> str:
 
 
 def missing_names(module: str) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`."""
+    """Returns a module-level `__getattr__` that raises our error for any name."""
 
     def refuse(name: str) -> NoReturn:
         # `from module import name` would replace the message of an AttributeError with its own.
@@ -26,10 +26,10 @@ def missing_names(module: str) -> Callable[[str], NoReturn]:
 
 
 class MissingModules(importlib.abc.MetaPathFinder):
-    """It stands last, and so is asked only for what no other finder has."""
+    """The last finder on `sys.meta_path`, so it sees only the modules that do not exist."""
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> None:
-        # To importlib.util.find_spec, None is an answer and an exception is not.
+        # Raise only for an import: callers of importlib.util.find_spec expect None.
         is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
         if fullname.startswith("torch_xla.") and is_import:
             raise ModuleNotFoundError(_message(fullname), name=fullname)

@@ -1,4 +1,4 @@
-"""The kind of device, and this process's place among the others. There is one for each device."""
+"""The device type, and this process's rank. There is one process for each device."""
 
 import os
 

@@ -17,12 +17,12 @@ __getattr__ = _unsupported.missing_names(__name__)
 
 
 def _on_device(program: ExportedProgram) -> torch.nn.Module:
-    """The program's module, whose graph names the xla device and not the one it was made on."""
+    """A copy of the program's module, with every `device=` argument rewritten to xla."""
 
     def moved(value: Any) -> Any:
         return torch.device("xla", 0) if isinstance(value, torch.device) else value
 
-    shared = program.module()  # with the program, in its tensors and its subgraphs
+    shared = program.module()  # it shares its tensors and subgraphs with the program
     module = copy.deepcopy(shared, {id(tensor): tensor for _, tensor in state_of(shared)})
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
@@ -45,7 +45,7 @@ class StableHLOGraphModule:
         self._state: dict[str, Tensor] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The results are on the CPU."""
+        """Runs the program on the device, and returns its results as CPU tensors."""
         if self._state is None:
             state = state_of(self._module)
             self._state = {name: tensor.detach().to("xla") for name, tensor in state}

@@ -31,7 +31,7 @@ __version__ = "0.1.0"
 
 
 def sync() -> None:
-    """Runs the operations that this thread has recorded, and raises their first error."""
+    """Runs this thread's pending operations as one graph, and raises the first error among them."""
     _C.sync()
 
 

@@ -1,4 +1,4 @@
-"""Registers with the parts of PyTorch that take seconds to import, once somebody else does."""
+"""A post-import hook: lets us patch a module that is slow to import without importing it."""
 
 import importlib.abc
 import importlib.util
@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 
-class _Waiter(importlib.abc.MetaPathFinder):
+class _ImportHook(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self.name, self.callback = name, callback
         self.is_searching = False
@@ -25,17 +25,18 @@ class _Waiter(importlib.abc.MetaPathFinder):
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_tell(module: ModuleType) -> None:
+            def execute_then_call(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == self.name:  # a loader may serve many modules
                     self.callback(module)
 
-            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
         return spec
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls `callback(module)` once the module has been imported, which may be at once."""
     if name in sys.modules:
         callback(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Waiter(name, callback))
+        sys.meta_path.insert(0, _ImportHook(name, callback))

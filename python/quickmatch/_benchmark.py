@@ -1,4 +1,4 @@
-"""A timer that is right on any device, lazy or asynchronous."""
+"""quickmatch.benchmark(): a timer that also works on lazy and asynchronous devices."""
 
 import dataclasses
 import math
@@ -17,18 +17,18 @@ from torch.utils._pytree import tree_leaves
 from quickmatch import metrics
 from quickmatch._units import duration
 
-LEAST_RUNS = 5
-MOST_RUNS = 100_000
+MIN_RUNS = 5
+MAX_RUNS = 100_000
 UNKNOWN_CACHE_BYTES = 64 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """All in seconds."""
+    """The result of `benchmark`. All times are in seconds."""
 
     median: float
     spread: float  # the interquartile range
-    compilation: float  # what the first call, and any other that compiled, took beyond the median
+    compilation: float  # the extra time of the first call, and of any other call that compiled
     samples: tuple[float, ...] = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
@@ -41,7 +41,7 @@ class Measurement:
 class _Sample(NamedTuple):
     seconds: float
     has_compiled: bool
-    own_compilation: float  # the part of it that Quickmatch spent compiling
+    own_compilation: float  # the part of `seconds` that Quickmatch spent compiling
 
 
 def _compilations() -> tuple[int, int]:
@@ -56,7 +56,7 @@ def _seconds_compiling() -> float:
 
 
 def _host_cache_bytes() -> int:
-    """The largest level of the processor's caches, with all of its instances together."""
+    """The size of the processor's largest cache level, summed over all cores."""
     levels: dict[str, dict[str, int]] = {}
     for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*"):
         try:
@@ -71,7 +71,7 @@ def _host_cache_bytes() -> int:
 
 
 def cache_bytes(device: torch.device) -> int:
-    """A device that does not describe itself is taken to use the host's caches."""
+    """The size of the last-level cache. A device that reports no properties gets the host's."""
     describe = getattr(torch.get_device_module(device), "get_device_properties", None)
     if describe is None:
         return max(_host_cache_bytes(), UNKNOWN_CACHE_BYTES)
@@ -113,7 +113,7 @@ class _Timer:
 
     def flush(self) -> None:
         if self.flushed is not None:
-            self.flushed.add_(1)  # a plain fill may go around the caches
+            self.flushed.add_(1)  # a plain fill may bypass the caches
             self.synchronize()
 
     def sample(self) -> _Sample:
@@ -129,11 +129,14 @@ class _Timer:
         earlier, self.compiling = self.compiling, _seconds_compiling()
         return _Sample(seconds, True, self.compiling - earlier)
 
-    def samples(self, seconds: float, least: int) -> Iterator[_Sample]:
-        """For that long, and until there are `least` that did not compile or plenty that did."""
+    def samples(self, seconds: float, min_count: int) -> Iterator[_Sample]:
+        """Samples for `seconds`, and until `min_count` calls have run without compiling.
+
+        If calls keep compiling, it gives up after four times `min_count` calls.
+        """
         deadline, clean = time.perf_counter() + seconds, 0
-        for count in range(MOST_RUNS):
-            if time.perf_counter() >= deadline and (clean >= least or count >= 4 * least):
+        for count in range(MAX_RUNS):
+            if time.perf_counter() >= deadline and (clean >= min_count or count >= 4 * min_count):
                 return
             sample = self.sample()
             clean += not sample.has_compiled
@@ -150,8 +153,9 @@ def benchmark(
 ) -> Measurement:
     """Times `fn()` until its work on `device` is done, again and again for about `seconds`.
 
-    `fn` must return whatever it computes, or a lazy device will not. By default, `device` is that
-    of the tensors it returns. With `flush_cache`, each call finds the device's caches cold.
+    `fn` must return its results, because a lazy device skips results that nothing refers to. By
+    default, `device` is the device of those results. With `flush_cache`, the device's memory caches
+    are emptied before each call.
     """
     if not callable(fn):
         raise TypeError(f"expected a function to call, but got a {type(fn).__name__}")
@@ -162,7 +166,7 @@ def benchmark(
     if flush_cache:
         timer.start_flushing()
     warming = list(timer.samples(warmup, 1))
-    timed = list(timer.samples(seconds, LEAST_RUNS))
+    timed = list(timer.samples(seconds, MIN_RUNS))
 
     times = [each.seconds for each in timed if not each.has_compiled]
     if len(times) < 2:
@@ -175,5 +179,5 @@ def benchmark(
 
 
 def for_inductor(_: Any, fn: Callable[[], Any], *, warmup: int, rep: int, **__: Any) -> float:
-    """Inductor's times are in milliseconds."""
+    """`benchmark` with the interface of Inductor's benchmarker, whose times are in milliseconds."""
     return 1e3 * benchmark(fn, "xla", seconds=rep / 1e3, warmup=warmup / 1e3).median

@@ -1,4 +1,4 @@
-"""What the device does, as it happens, for whoever listens."""
+"""Reports each graph that the device runs to listeners, such as explain() and PT_XLA_DEBUG."""
 
 import dataclasses
 import threading
@@ -23,9 +23,9 @@ class Operand(NamedTuple):
 class Call(NamedTuple):
     name: str
     site: Site
-    signature: int  # equal for calls that compile alike
-    arguments: int  # equal for calls that differ in their scalars' values at most
-    library_reason: str | None  # None if it is compiled
+    signature: int  # equal for calls that compile to the same code
+    arguments: int  # equal for calls that differ only in the values of their scalars
+    fallback_reason: str | None  # why the call is a fallback, or None if it is compiled
     operands: list[Operand]
 
 
@@ -38,7 +38,7 @@ class Storage(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    calls: list[int]  # those that it computes, and does not merely inline
+    calls: list[int]  # the calls whose results the kernel computes, not counting inlined ones
     producers: list[int]  # the kernels whose results it uses
 
 
@@ -47,8 +47,8 @@ class Graph:
     key: int
     calls: list[Call]
     storages: list[Storage]
-    kernels: list[Kernel]  # none if the back end does not show them
-    text: str  # if a listener wants it
+    kernels: list[Kernel]  # empty if the backend does not report its kernels
+    text: str  # the IR, if a listener has set `wants_text`
 
 
 class Run(NamedTuple):
@@ -60,13 +60,13 @@ class Run(NamedTuple):
     was_compiled: bool
     has_failed: bool
     begin: float
-    ready: float  # compiled, or found in the cache
+    ready: float  # when the graph had been compiled, or found in the cache
     end: float
-    kernel_times: Sequence[float]  # each one's begin and end in turn
+    kernel_times: Sequence[float]  # the begin and the end of each kernel, interleaved
 
 
 class Listener:
-    """It is called on the thread that did the work, and must not use the device."""
+    """Its methods are called on the thread that ran the graph, and must not use the device."""
 
     wants_text = False
 
@@ -74,11 +74,11 @@ class Listener:
         pass
 
     def ran_at_once(self, operation: str, reason: str, site: Site) -> None:
-        """A library call that was not part of any graph."""
+        """Reports a fallback that ran immediately, outside of any graph."""
 
 
-class _Switchboard:
-    """What src/bridge/python_watcher.cpp calls."""
+class _Dispatcher:
+    """Takes the calls of src/bridge/python/observer_bindings.cpp, and forwards them."""
 
     set_eval_frame = staticmethod(torch._C._dynamo.eval_frame.set_eval_frame)
 
@@ -123,8 +123,8 @@ _lock = threading.Lock()
 
 
 def _connect() -> None:
-    switchboard = _Switchboard(tuple(_listeners)) if _listeners else None
-    _C.watch(switchboard, any(listener.wants_text for listener in _listeners))
+    dispatcher = _Dispatcher(tuple(_listeners)) if _listeners else None
+    _C.watch(dispatcher, any(listener.wants_text for listener in _listeners))
 
 
 def add(listener: Listener) -> None:

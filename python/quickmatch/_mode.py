@@ -7,7 +7,7 @@ from quickmatch import _C
 
 @contextlib.contextmanager
 def mode(name: Literal["compile", "strict", "reference", "check"]) -> Iterator[None]:
-    """Overrides QUICKMATCH_MODE, for all threads. It syncs on the way in and out."""
+    """Overrides QUICKMATCH_MODE for all threads during the block. It syncs before and after."""
     _C.sync()
     outer = _C.get_mode()
     _C.set_mode(name)

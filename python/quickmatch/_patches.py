@@ -84,8 +84,8 @@ def register_device_module() -> None:
 
 @_patch(
     "torch.autograd.Variable._execution_engine",
-    "Autograd runs a device's backward pass on a worker thread. That thread's operations would be "
-    "recorded in a separate graph, and the thread would not survive a fork.",
+    "Autograd runs a device's backward pass on a worker thread, and starts none for this device. "
+    "Such a thread would also record a separate graph, and would not survive a fork.",
 )
 def run_backward_on_the_calling_thread() -> None:
     class Engine(torch._C._ImperativeEngine):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from quickmatch import _C
 
-Nest = TypeVar("Nest")
+Tree = TypeVar("Tree")
 
 
 def placeholder(
@@ -19,7 +19,7 @@ def placeholder(
 ) -> Tensor:
     """A tensor on the xla device that has no value and takes no memory.
 
-    Operations on it are recorded and never run, and reading any of their results raises.
+    Operations on it are recorded but never run. Reading one of their results raises an error.
     """
     shape = [operator.index(size) for size in shape]
     if strides is None:
@@ -29,8 +29,8 @@ def placeholder(
     return _C.placeholder(like.dtype, like.shape, like.stride())
 
 
-def placeholders_like(tensors: Nest) -> Nest:
-    """A placeholder for each tensor in a nest, such as the state dict of a model on `meta`.
+def placeholders_like(tensors: Tree) -> Tree:
+    """A placeholder for each tensor in a pytree, such as the state dict of a model on `meta`.
 
     Tensors that share a storage, as tied weights do, still share one.
     """
@@ -59,6 +59,6 @@ def placeholders_like(tensors: Nest) -> Nest:
 
 
 def pending_tensors() -> list[Tensor]:
-    """The tensors that Python holds whose values are yet to be computed."""
+    """All live Python tensors whose values have not been computed yet."""
     plain: tuple[Any, ...] = (Tensor, torch.nn.Parameter)
     return [each for each in gc.get_objects() if type(each) in plain and _C.is_pending(each)]

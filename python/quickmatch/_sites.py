@@ -1,4 +1,4 @@
-"""The user's source line that an operation, or the end of a graph, belongs to."""
+"""Finds the line of the user's source code that caused an operation or a flush."""
 
 import enum
 import functools
@@ -29,11 +29,11 @@ class Line(NamedTuple):
 
 
 class Site(NamedTuple):
-    """The user's own line, and the line of an installed package that it led to, if it did."""
+    """The innermost line of user code, and of any installed package that the user's line called."""
 
     user: Line | None = None
     package: Line | None = None
-    is_backward: bool = False  # it is the gradient of what that line computed
+    is_backward: bool = False  # the operation computes that line's gradient
 
     @property
     def lines(self) -> list[Line]:
@@ -51,29 +51,29 @@ class Site(NamedTuple):
 class _Owner(enum.Enum):
     USER = enum.auto()
     PACKAGE = enum.auto()
-    MACHINERY = enum.auto()
+    FRAMEWORK = enum.auto()
 
 
-_TYPED_IN = ("<string>", "<stdin>", "<console>", "<ipython-input", "<python-input")
-_MOST_FORWARD_SITES = 1 << 17
+_INTERACTIVE_FILES = ("<string>", "<stdin>", "<console>", "<ipython-input", "<python-input")
+_MAX_FORWARD_SITES = 1 << 17
 
 _numbers: dict[Site, int] = {}
 _sites: list[Site] = []
 _lock = threading.RLock()
-_forward: dict[tuple[int, int], Site] = {}  # by thread, and autograd's number for a node
+_forward: dict[tuple[int, int], Site] = {}  # by thread and autograd sequence number
 
 
 @functools.cache
 def _owner(file: str) -> _Owner:
     if file.startswith("<"):
-        return _Owner.USER if file.startswith(_TYPED_IN) else _Owner.MACHINERY
+        return _Owner.USER if file.startswith(_INTERACTIVE_FILES) else _Owner.FRAMEWORK
     path = PurePath(file)
     for name in ("torch", "quickmatch", "torch_xla"):
         if any(map(path.is_relative_to, getattr(sys.modules.get(name), "__path__", ()))):
-            return _Owner.MACHINERY
+            return _Owner.FRAMEWORK
     if {"site-packages", "dist-packages"} & set(path.parts):
         return _Owner.PACKAGE
-    return _Owner.MACHINERY if path.is_relative_to(sysconfig.get_path("stdlib")) else _Owner.USER
+    return _Owner.FRAMEWORK if path.is_relative_to(sysconfig.get_path("stdlib")) else _Owner.USER
 
 
 def _site_of(innermost_first: Iterable[tuple[str, int]]) -> Site:
@@ -99,15 +99,15 @@ def here() -> Site:
 
 
 def of_operation() -> Site:
-    """As `here`, but in a backward pass, the line whose gradient is being computed."""
+    """Like `here`, except that a backward pass gets the forward line that it differentiates."""
     thread, node = threading.get_ident(), torch._C._current_autograd_node()
     if node is None:
-        if len(_forward) > _MOST_FORWARD_SITES:
+        if len(_forward) > _MAX_FORWARD_SITES:
             _forward.clear()
         site = here()
         _forward.setdefault((thread, torch.autograd._get_sequence_nr() - 1), site)
         return site
-    # A view is not recorded, so its node goes with the operation that follows it.
+    # Views are not recorded, so a view's autograd node gets the line of the next operation.
     first = node._sequence_nr()
     found = (_forward.get((thread, number)) for number in range(first, first + 8))
     forward = next(filter(None, found), None)
@@ -121,7 +121,7 @@ def of_traceback(text: str, is_backward: bool) -> Site:
 
 
 def number_of(site: Site) -> int:
-    """What the extension knows a site by. There are only as many as a program has lines."""
+    """Interns a site as an integer for the extension. The program's lines bound the table."""
     with _lock:
         if site not in _numbers:
             _sites.append(site)

@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats durations and counts for people to read."""
 
 
 def duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""What runs the xla device: Quickmatch's own CPU compiler, or a PJRT plugin.
+"""Which backend runs the xla device: Quickmatch's own CPU compiler, or a PJRT plugin.
 
 The choice is made from `PJRT_DEVICE` and `PJRT_LIBRARY_PATH` when the device is first used.
 """
@@ -14,7 +14,7 @@ _C.set_package_directories([os.path.abspath(each) for each in sys.path])
 
 
 def device_type() -> str:
-    """CPU, CUDA, TPU, or LIBRARY for another plugin. This starts nothing."""
+    """CPU, CUDA, TPU, or LIBRARY for another plugin. This does not start the backend."""
     return _C.device_type()
 
 
@@ -29,15 +29,15 @@ def set_device_type(name: str) -> None:
 
 
 def is_started() -> bool:
-    """Whether the device has been used, after which its back end cannot change."""
+    """Whether the device has been used, after which its backend cannot change."""
     return _C.backend_is_started()
 
 
 def local_device_count() -> int:
-    """How many devices, and so processes, a launch has on this host. This starts nothing."""
+    """The devices on this host, each of which gets a process. This does not start the backend."""
     return _C.local_device_count()
 
 
 def description() -> str:
-    """Starts the back end, and names its device: for a plugin, in the plugin's own words."""
+    """Starts the backend, and returns the name of its device, such as `cpu:0 (cpu)`."""
     return _C.backend_description()

@@ -1,4 +1,4 @@
-"""The graph behind some tensors, as text. Nothing here runs or compiles it."""
+"""Prints the graph that computes some tensors, without running or compiling it."""
 
 from collections.abc import Iterable
 
@@ -23,10 +23,10 @@ def hlo(tensors: Tensor | Iterable[Tensor]) -> str:
 
 
 def stablehlo(tensors: Tensor | Iterable[Tensor]) -> str:
-    """The same as `hlo` gives, in StableHLO."""
+    """Like `hlo`, but in StableHLO."""
     return _C.stablehlo_text(_plain(tensors))
 
 
 def text(tensors: Tensor | Iterable[Tensor]) -> str:
-    """The same as `hlo` gives, in Quickmatch's own IR."""
+    """Like `hlo`, but in Quickmatch's own IR."""
     return _C.graph_text(_plain(tensors))

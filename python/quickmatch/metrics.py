@@ -17,7 +17,7 @@ def counters() -> dict[str, int]:
 
 
 def library_calls() -> dict[str, int]:
-    """How often each operator went to PyTorch's CPU kernel instead of being compiled."""
+    """The fallbacks: how often each operator ran PyTorch's CPU kernel instead of being compiled."""
     return {
         name: count
         for name, count in counters().items()

@@ -1,7 +1,7 @@
-"""Operators that keep changing sizes as data. Each takes CPU tensors too.
+"""Paged attention and linear assignment, whose varying sizes are tensor data and not shapes.
 
-They are ordinary `torch.library` operators, which the device compiles. The CPU kernels here define
-their results and raise their errors.
+They are ordinary `torch.library` operators, which the device compiles. They also take CPU tensors:
+the CPU kernels are the reference for their results and their errors.
 """
 
 import torch
@@ -39,7 +39,7 @@ def paged_attention(
     context_lens: Tensor,
     scale: float | None = None,
 ) -> Tensor:
-    """Attention of each sequence's last tokens to its keys and values, which lie in pages.
+    """Attention of each sequence's last tokens to its keys and values, in a paged KV cache.
 
     `query` is `[batch, heads, dim]`, or `[batch, tokens, heads, dim]` for a causal chunk. The
     caches are `[blocks, block_size, kv_heads, dim]`. `block_tables[i]` lists the blocks of
@@ -91,7 +91,7 @@ def _check_range(indices: Tensor, count: int, what: str) -> None:
         raise IndexError(f"{what} {outside[0].item()} is out of range for a cache of {count}")
 
 
-def _blank_attention(
+def _empty_attention_result(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -131,7 +131,7 @@ def _attend(
     context_lens: Tensor,
     scale: float | None = None,
 ) -> Tensor:
-    result = _blank_attention(query, key_cache, value_cache, block_tables, context_lens)
+    result = _empty_attention_result(query, key_cache, value_cache, block_tables, context_lens)
     chunks, outputs = (x if x.dim() == 4 else x[:, None] for x in (query, result))
     tokens, (blocks, block_size) = chunks.shape[1], key_cache.shape[:2]
     capacity = block_tables.shape[1] * block_size
@@ -188,7 +188,7 @@ def _write(
         cache[slots // block_size, slots % block_size] = update.to(cache.dtype)
 
 
-def _blank_assignment(cost: Tensor, maximize: bool = False) -> tuple[Tensor, Tensor]:
+def _empty_assignment_result(cost: Tensor, maximize: bool = False) -> tuple[Tensor, Tensor]:
     _require(cost.dim() >= 2, "a matrix or a batch of them", cost=cost)
     shape = (*cost.shape[:-2], torch.sym_min(*cost.shape[-2:]))
     return cost.new_empty(shape, dtype=torch.int64), cost.new_empty(shape, dtype=torch.int64)
@@ -196,6 +196,8 @@ def _blank_assignment(cost: Tensor, maximize: bool = False) -> tuple[Tensor, Ten
 
 _library.impl("paged_attention", _attend, "CPU")
 _library.impl("write_to_cache", _write, "CPU")
-torch.library.register_fake("quickmatch::paged_attention", _blank_attention, lib=_library)
+torch.library.register_fake("quickmatch::paged_attention", _empty_attention_result, lib=_library)
 torch.library.register_fake("quickmatch::write_to_cache", _check_write, lib=_library)
-torch.library.register_fake("quickmatch::linear_sum_assignment", _blank_assignment, lib=_library)
+torch.library.register_fake(
+    "quickmatch::linear_sum_assignment", _empty_assignment_result, lib=_library
+)

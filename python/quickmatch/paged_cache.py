@@ -1,4 +1,4 @@
-"""Paged attention for the decoders of Hugging Face's transformers, which this module imports."""
+"""A paged KV cache for the decoders of Hugging Face's transformers. This imports transformers."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -51,7 +51,7 @@ class PagedCache:
         self._tables.update(zip(sequences, tables, strict=True))
         self._lengths.update(zip(sequences, lengths, strict=True))
 
-        width = 1 << (max(counts) - 1).bit_length()  # so that most steps are one graph
+        width = 1 << (max(counts) - 1).bit_length()  # a power of two, so that steps share a graph
         block_tables = torch.tensor([table + [0] * (width - len(table)) for table in tables])
         context_lens = torch.tensor(lengths)
         positions = context_lens[:, None] + torch.arange(-tokens, 0)

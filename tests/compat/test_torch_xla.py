@@ -363,7 +363,7 @@ def test_settings_may_follow_the_import_and_a_bad_one_lists_the_good(tmp_path):
     device, level, cached = finished.stdout.splitlines()
     assert "ABACUS" in device and "CPU" in device and "0, 1 or 2" in level and cached == "2"
     assert finished.stderr.count("XLA_USE_BF16 does nothing") == 1
-    assert finished.stderr.count("cut at <string>:13: a value was read") == 2
+    assert finished.stderr.count("flushed at <string>:13: a value was read") == 2
     assert "aten::tanh takes f32[3], and took f32[2]" in finished.stderr
     assert (tmp_path / "graphs.0").read_text().count("tanh(") == 3
     assert list((tmp_path / "cache" / "quickmatch").iterdir())

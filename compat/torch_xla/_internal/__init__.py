@@ -1,4 +1,4 @@
-"""What frameworks probe."""
+"""The private modules of PyTorch/XLA that frameworks import."""
 
 from torch_xla import _unsupported
 

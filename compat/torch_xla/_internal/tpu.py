@@ -1,4 +1,4 @@
-"""Lightning asks this whether to use a TPU."""
+"""Lightning calls this module to decide whether to use a TPU."""
 
 from torch_xla import _unsupported, runtime
 

@@ -23,7 +23,7 @@ class autocast(torch.autocast):
 
 
 class GradScaler(torch.amp.GradScaler):
-    """With a `syncfree` optimizer, deciding whether to skip a step cuts no graph."""
+    """With a `syncfree` optimizer, deciding whether to skip a step causes no graph break."""
 
     def __init__(self, *args: Any, use_zero_grad: bool = False, **kwargs: Any) -> None:
         if use_zero_grad:

@@ -1,4 +1,4 @@
-"""Optimizers that skip a step on the device, with no read on the host: PyTorch's fused ones."""
+"""Optimizers that can skip a step without reading a value on the host: PyTorch's fused ones."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,7 @@
 """The device's random state as one integer, as PyTorch/XLA has it.
 
-That state is really the CPU generator's, which is far larger. So the integer is the seed while
-nothing has been drawn, and after that a fingerprint by which the state is found again.
+The real state is the CPU generator's, which is far larger. So the integer is the seed until a
+random number has been drawn. After that it is a hash of the state, and a table maps it back.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-MOST_REMEMBERED = 1024
+MAX_REMEMBERED = 1024
 
 _states: dict[int, torch.Tensor] = {}
 
@@ -27,7 +27,7 @@ def get_rng_state(device: torch.device | str | None = None) -> int:
     name = _name_of(state)
     _states.pop(name, None)
     _states[name] = state
-    if len(_states) > MOST_REMEMBERED:
+    if len(_states) > MAX_REMEMBERED:
         del _states[next(iter(_states))]
     return name
 

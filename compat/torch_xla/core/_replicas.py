@@ -1,6 +1,6 @@
 """The functions of `xla_model` that concern several devices.
 
-Keyword arguments that only steer a TPU, such as `pin_layout`, are accepted and have no effect.
+Keyword arguments that matter only on a TPU, such as `pin_layout`, are accepted and have no effect.
 """
 
 import io
@@ -54,7 +54,7 @@ Groups = Sequence[Sequence[int]] | None
 
 
 def own_group(groups: Groups) -> distributed.Group:
-    """The one of `groups` that has this rank."""
+    """The group among `groups` that contains this rank."""
     if not groups:
         return distributed.Group()
     listed = [rank for ranks in groups for rank in ranks]
@@ -215,7 +215,7 @@ def optimizer_step(
 
 
 def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> list[bytes]:
-    """Runs what is pending, waits for `replicas` or for all ranks, and gives their payloads."""
+    """Runs pending operations, waits for `replicas` or all ranks, and returns their payloads."""
     if not isinstance(payload, bytes | str):
         raise TypeError(f"the payload must be bytes, but it is {type(payload).__name__}")
     data = payload.encode() if isinstance(payload, str) else payload
@@ -223,7 +223,7 @@ def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = (
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
-    """`reduce_fn` of all ranks' `data`, whose tensors arrive on the CPU."""
+    """Calls `reduce_fn` on the list of all ranks' `data`, with any tensors moved to the CPU."""
     saved = io.BytesIO()
     torch.save(data, saved)
     payloads = rendezvous(tag, saved.getvalue())

@@ -23,7 +23,7 @@ def _save(data: Any, file: IO[bytes] | str) -> None:
 
 
 def save_for_cpu(data: Any, file_or_path: IO[bytes] | str | os.PathLike[str]) -> None:
-    """If this fails, an earlier file at that path is as it was."""
+    """Saves atomically: if this fails, an earlier file at that path is unchanged."""
     if not isinstance(file_or_path, str | os.PathLike):
         return _save(data, file_or_path)
     path = os.path.realpath(file_or_path)

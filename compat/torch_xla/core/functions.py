@@ -1,6 +1,6 @@
 """Differentiable collectives, with PyTorch/XLA's gradients.
 
-Those take all ranks to compute one and the same loss, so `backward` exchanges nothing.
+Those gradients assume that all ranks compute the same loss, so `backward` exchanges nothing.
 `quickmatch.distributed` has the gradients of the sum of the ranks' losses.
 """
 

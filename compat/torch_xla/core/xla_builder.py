@@ -1,4 +1,4 @@
-"""Of PyTorch/XLA's builder, only its placeholders."""
+"""Placeholders, which are the only supported part of PyTorch/XLA's builder."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,7 @@ import quickmatch
 import torch_xla
 from quickmatch import _C, _patches
 from quickmatch._placeholders import pending_tensors
-from torch_xla import _nests, _unsupported, runtime
+from torch_xla import _containers, _unsupported, runtime
 from torch_xla._steps import add_step_closure as add_step_closure
 from torch_xla.core import _saving
 from torch_xla.core._random_state import fork_rng as fork_rng
@@ -55,7 +55,7 @@ def get_xla_supported_devices(
 
 
 def get_stablehlo(tensors: Iterable[torch.Tensor] | None = None) -> str:
-    """The graph behind the tensors, or behind all that are pending. It runs nothing."""
+    """The graph that computes `tensors`, or all pending tensors, as text. It runs nothing."""
     return quickmatch.dump.stablehlo(pending_tensors() if tensors is None else tensors)
 
 
@@ -80,19 +80,21 @@ def unlazy(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
-    """A hint that changes no value, and that Quickmatch's compiler does not take."""
+    """Has no effect: Quickmatch's compiler ignores this hint."""
     if not all(map(is_xla_tensor, tensors)):
         raise ValueError("optimization_barrier_ takes tensors on the xla device")
 
 
 def send_cpu_data_to_device(datas: Any, device: Device, input_sharding: Any = None) -> Any:
-    """Returns a copy of the nest. A bare tensor comes back in a list, as in PyTorch/XLA."""
+    """Copies nested containers to the device. A bare tensor comes back in a list, as upstream."""
     nest = [datas] if isinstance(datas, torch.Tensor) else datas
-    return _nests.map_tensors(lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, nest)
+    return _containers.map_tensors(
+        lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, nest
+    )
 
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
-    """Tied weights stay tied."""
+    """Copies nested containers to the CPU. Tied weights stay tied."""
     quickmatch.sync()
     copies: dict[tuple[Any, ...], torch.Tensor] = {}
 
@@ -104,7 +106,7 @@ def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
             copies[view] = tensor.cpu()
         return copies[view]
 
-    return _nests.map_tensors(on_host, data) if convert else data
+    return _containers.map_tensors(on_host, data) if convert else data
 
 
 def save(
@@ -113,7 +115,7 @@ def save(
     master_only: bool = True,
     global_master: bool = False,
 ) -> None:
-    """`torch.save`, with the device's tensors saved as the CPU's. Every process must call it."""
+    """`torch.save`, with device tensors saved as CPU tensors. Every process must call it."""
     quickmatch.sync()
     ordinal = runtime.global_ordinal() if global_master else runtime.local_ordinal()
     if ordinal == 0 or not master_only:
@@ -121,7 +123,7 @@ def save(
 
 
 class RateTracker:
-    """Counts samples, and gives their rate a second: lately, smoothed, and since the start."""
+    """Samples a second: `rate` is a moving average, and `global_rate` the mean since the start."""
 
     def __init__(self, smooth_factor: float | None = None) -> None:
         self._smoothing = 0.4 if smooth_factor is None else smooth_factor
@@ -133,7 +135,7 @@ class RateTracker:
         self._count += count
 
     def update(self, count: float) -> float:
-        """Takes the total so far."""
+        """Sets the total number of samples so far, and returns `rate()`."""
         self._count = count
         return self.rate()
 

@@ -17,14 +17,14 @@ _running: torch.profiler.profile | None = None
 
 
 class Trace(torch.profiler.record_function):
-    """Names a stretch of the trace."""
+    """A named range in the trace."""
 
     def __init__(self, name: str, **details: Any) -> None:
         super().__init__(name, ", ".join(f"{k}={v}" for k, v in details.items()) or None)
 
 
 class StepTrace(Trace):
-    """The same for a step, which it ends with a sync."""
+    """A named range around a training step, which ends with a sync."""
 
     def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
         try:
@@ -47,7 +47,7 @@ def trace_me(scope: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def start_trace(log_dir: str | os.PathLike[str]) -> None:
-    """`stop_trace` then writes a file there, for Perfetto or TensorBoard."""
+    """Starts profiling. `stop_trace` writes the trace to `log_dir`, for Perfetto or TensorBoard."""
     global _running
     if _running is not None:
         raise RuntimeError("a trace is already being taken")

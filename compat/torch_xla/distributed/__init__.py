@@ -1,4 +1,4 @@
-"""Feeding devices, and using many."""
+"""Data loaders, multiprocessing, process groups and sharding."""
 
 from torch_xla import _unsupported
 

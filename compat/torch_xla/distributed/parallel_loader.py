@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import torch_xla
-from torch_xla import _nests, _unsupported
+from torch_xla import _containers, _unsupported
 
 __getattr__ = _unsupported.missing_names(__name__)
 
@@ -14,8 +14,8 @@ __getattr__ = _unsupported.missing_names(__name__)
 class PerDeviceLoader:
     """One pass over a loader."""
 
-    def __init__(self, loader: Iterable[Any], device: torch.device, batches_a_step: int) -> None:
-        self._loader, self._device, self._batches_a_step = loader, device, batches_a_step
+    def __init__(self, loader: Iterable[Any], device: torch.device, batches_per_step: int) -> None:
+        self._loader, self._device, self._batches_per_step = loader, device, batches_per_step
         self._batches = iter(loader)
         self._count = 0
 
@@ -26,16 +26,16 @@ class PerDeviceLoader:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __next__(self) -> Any:
-        if self._count % self._batches_a_step == 0:
+        if self._count % self._batches_per_step == 0:
             torch_xla.sync()
         try:
             batch = next(self._batches)
         except StopIteration:
-            if self._count % self._batches_a_step != 0:
+            if self._count % self._batches_per_step != 0:
                 torch_xla.sync()
             raise
         self._count += 1
-        return _nests.map_tensors(lambda tensor: tensor.to(self._device), batch)
+        return _containers.map_tensors(lambda tensor: tensor.to(self._device), batch)
 
     next = __next__
 
@@ -44,7 +44,7 @@ class PerDeviceLoader:
 
 
 class ParallelLoader:
-    """It starts no threads, so the arguments that size their queues have no effect."""
+    """Starts no threads, so the arguments for prefetching and transfer threads have no effect."""
 
     def __init__(
         self,

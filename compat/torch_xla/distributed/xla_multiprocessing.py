@@ -37,7 +37,7 @@ def launch(
 
 
 class MpModelWrapper:
-    """Holds a model that is made once, before the ranks are."""
+    """Holds a model that is built once, before the ranks start."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -1,4 +1,4 @@
-"""Of the Pallas kernels, flash attention, as the device's own fused attention."""
+"""Flash attention, the only supported Pallas kernel. It runs as the device's fused attention."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`scan` as a plain loop. Like kernels share their machine code, so that compiles quickly too."""
+"""`scan` as a plain loop. The iterations share their machine code, so it compiles quickly."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Lightning asks this, and not `_internal.tpu`, when no distribution is named torch_xla."""
+"""Lightning uses this instead of `_internal.tpu` when no pip distribution is named torch_xla."""
 
 from typing import NoReturn
 

@@ -1,4 +1,4 @@
-"""Helpers for programs."""
+"""Checkpointing, serialization and synthetic data."""
 
 from torch_xla import _unsupported
 

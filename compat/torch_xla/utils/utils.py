@@ -1,4 +1,4 @@
-"""Made-up data for benchmarks."""
+"""Synthetic data for benchmarks."""
 
 import itertools
 from collections.abc import Iterator

@@ -17,7 +17,7 @@ Compiled = Callable[[list[Any]], Sequence[Any]]
 
 
 def compile_graph(module: GraphModule, freezing: bool = False) -> Compiled:
-    """Takes a graph of ATen operations. The result takes a list of arguments, and empties it."""
+    """Compiles an ATen graph into a boxed function: it takes a list of arguments and clears it."""
     if not uses_offsets(module):
         merge_nested_writes(module.graph)
     compact_small_views(module.graph)
@@ -27,7 +27,10 @@ def compile_graph(module: GraphModule, freezing: bool = False) -> Compiled:
 
 
 def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-    """PyTorch can repeat a checkpointed random draw only on its own devices, so we keep it."""
+    """Splits forward from backward, and saves random results even under activation checkpointing.
+
+    PyTorch can recompute a random operation only on its built-in devices.
+    """
     from torch._functorch.partitioners import default_partition
     from torch.utils.checkpoint import CheckpointPolicy
 
@@ -48,7 +51,7 @@ def backend(
     mode: str | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    """`options={"freezing": True}` packs CPU weights once for inference. `mode` has no effect."""
+    """`options={"freezing": True}` prepacks CPU weights for inference. `mode` has no effect."""
     from torch._dynamo.backends.common import aot_autograd
 
     options = dict(options or {})
@@ -66,6 +69,6 @@ def backend(
         fw_compiler=compiler,
         partition_fn=_partition,
         inference_compiler=functools.partial(compiler, freezing=bool(freezing)),
-        # The device never writes to a CPU tensor, so PyTorch must do that afterwards.
+        # The device never writes to a CPU tensor, so PyTorch must apply such mutations afterwards.
         keep_inference_input_mutations=all(each.device.type == "xla" for each in tensors),
     )(module, example_inputs)

@@ -1,4 +1,4 @@
-"""Runs a graph that was traced on CPU tensors on the device, in those tensors' own memory."""
+"""Runs a graph that was traced with CPU tensors on the device, without copying those tensors."""
 
 import weakref
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from quickmatch import _C
 from quickmatch._compile.replay import Replayer
 
 
-class HostPlaces(NamedTuple):
+class HostIndices(NamedTuple):
     """Which of a graph's arguments and results are CPU tensors."""
 
     inputs: list[int]
@@ -37,8 +37,8 @@ def _check(node: fx.Node) -> None:
                 raise NotImplementedError(f"{node.target} would write to a CPU tensor in place")
 
 
-def move_to_device(module: fx.GraphModule) -> HostPlaces:
-    """Has the graph make on the device whatever it made on the CPU."""
+def move_to_device(module: fx.GraphModule) -> HostIndices:
+    """Rewrites the graph's `device=` arguments to xla, and finds its CPU inputs and outputs."""
 
     def moved(value: Any) -> Any:
         return torch.device("xla", 0) if isinstance(value, torch.device) else value
@@ -51,47 +51,49 @@ def move_to_device(module: fx.GraphModule) -> HostPlaces:
             part.recompile()
     inputs = module.graph.find_nodes(op="placeholder")
     outputs: Any = module.graph.output_node().args[0]
-    return HostPlaces(
-        [place for place, node in enumerate(inputs) if _is_on_host(node)],
-        [place for place, node in enumerate(outputs) if _is_on_host(node)],
+    return HostIndices(
+        [index for index, node in enumerate(inputs) if _is_on_host(node)],
+        [index for index, node in enumerate(outputs) if _is_on_host(node)],
     )
 
 
-_frozen: dict[int, tuple[Any, Tensor, weakref.ref[Tensor]]] = {}
+_borrowed_weights: dict[int, tuple[Any, Tensor, weakref.ref[Tensor]]] = {}
 
 
-def _borrow_frozen(weight: Tensor, keep_offset: bool) -> Tensor:
-    """The same device tensor each time, so that what is packed from it is found again."""
+def _borrow_weight(weight: Tensor, keep_offset: bool) -> Tensor:
+    """Returns the same device tensor until the weight changes, so that it is prepacked once."""
     version = 0 if weight.is_inference() else weight._version
     stamp = (version, weight.data_ptr(), weight.dtype, weight.shape, weight.stride(), keep_offset)
     key = id(weight)
-    entry = _frozen.get(key)
+    entry = _borrowed_weights.get(key)
     if entry is None or entry[0] != stamp:
-        watch = weakref.ref(weight, lambda _, frozen=_frozen: frozen.pop(key, None))  # type: ignore[misc]
-        entry = _frozen[key] = (stamp, _C.borrow(weight, keep_offset), watch)
+        watch = weakref.ref(weight, lambda _, table=_borrowed_weights: table.pop(key, None))  # type: ignore[misc]
+        entry = _borrowed_weights[key] = (stamp, _C.borrow(weight, keep_offset), watch)
     return entry[1]
 
 
 class OnHostTensors:
-    def __init__(self, replayer: Replayer, host: HostPlaces, freezing: bool) -> None:
+    """Wraps a Replayer: lends it the CPU inputs' memory, and returns CPU outputs."""
+
+    def __init__(self, replayer: Replayer, host: HostIndices, freezing: bool) -> None:
         self.replayer, self.host, self.freezing = replayer, host, freezing
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        lenders = [arguments[place] for place in self.host.inputs]
+        lenders = [arguments[index] for index in self.host.inputs]
         borrowed = [self._lend(tensor) for tensor in lenders]
-        for place, tensor in zip(self.host.inputs, borrowed, strict=True):
-            arguments[place] = tensor
+        for index, tensor in zip(self.host.inputs, borrowed, strict=True):
+            arguments[index] = tensor
         results = list(self.replayer(arguments))
         if self.host.outputs:
-            on_device = [results[place] for place in self.host.outputs]
+            on_device = [results[index] for index in self.host.outputs]
             on_host = _C.hand_over(on_device, borrowed, lenders)
-            for place, tensor in zip(self.host.outputs, on_host, strict=True):
-                results[place] = tensor
+            for index, tensor in zip(self.host.outputs, on_host, strict=True):
+                results[index] = tensor
         return results
 
     def _lend(self, tensor: Tensor) -> Tensor:
         if not self.host.outputs:
             return tensor.to("xla")  # the graph runs later, when the tensor may have changed
         if self.freezing and isinstance(tensor, torch.nn.Parameter):
-            return _borrow_frozen(tensor, self.replayer.uses_offsets)
+            return _borrow_weight(tensor, self.replayer.uses_offsets)
         return _C.borrow(tensor, self.replayer.uses_offsets)

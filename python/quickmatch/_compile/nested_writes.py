@@ -1,6 +1,6 @@
-"""Puts back the writes through a view of a view, such as `x[1:-1, 1:-1] = y`.
+"""Turns nested scatters back into one write through a view, such as `x[1:-1, 1:-1] = y`.
 
-PyTorch traces one as a scatter for each view, and each of those copies the whole of its base.
+Functionalization traces such a write as one scatter for each view, and each copies its whole base.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _SCATTERS = {getattr(aten, f"{name}_scatter").default: name for name in _VIEWS}
 
 
 def write_through(base: Tensor, views: Sequence[View], part: Tensor) -> Tensor:
-    result = target = base.clone()  # in a graph, a clone is only another name
+    result = target = base.clone()  # inside a graph, a clone copies nothing
     for name, arguments in views:
         target = _VIEWS[name](target, *arguments)
     target.copy_(part)

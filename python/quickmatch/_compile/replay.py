@@ -1,4 +1,4 @@
-"""Records a graph once for each shape of its inputs, and from then on replays it as one step."""
+"""Records an FX graph once for each set of input shapes, and then replays it as a single call."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ from quickmatch import _C, _sites
 MAX_RECORDINGS = 64  # of one graph with dynamic shapes
 
 _AT_ABSOLUTE_OFFSETS = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
-_MORE_THAN_WRITES = ("set_", "resize_", "resize_storage_bytes_")
+_STORAGE_MUTATIONS = ("set_", "resize_", "resize_storage_bytes_")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 _PLAIN_HIGHER_ORDER = ("auto_functionalized", "auto_functionalized_v2")
 
@@ -23,7 +23,7 @@ _PLAIN_HIGHER_ORDER = ("auto_functionalized", "auto_functionalized_v2")
 class _Recorded(NamedTuple):
     recording: _C.Recording
     results: list[Any]  # with None in place of each tensor
-    tensor_places: list[int]
+    tensor_indices: list[int]
 
 
 @dataclasses.dataclass
@@ -35,7 +35,7 @@ class _CacheEntry:
 
 
 class _Interpreter(fx.Interpreter):
-    """Stamps each operation with the line that it was traced from, for explain()."""
+    """Tags each operation with the source line that it was traced from, for explain()."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -56,19 +56,19 @@ class _Interpreter(fx.Interpreter):
 
 
 def uses_offsets(module: fx.GraphModule) -> bool:
-    """Whether the graph depends on where its tensors lie in their storages."""
+    """Whether the graph depends on its tensors' storage offsets."""
     targets = (node.target for node in module.graph.nodes)
     operators = (each for each in targets if isinstance(each, torch._ops.OpOverload))
     return any(each.overloadpacket.__name__ in _AT_ABSOLUTE_OFFSETS for each in operators)
 
 
-def _only_records(node: fx.Node) -> bool:
-    """Whether all that the node does is on the tape, where a replay will do it again."""
+def _is_replayable(node: fx.Node) -> bool:
+    """Whether the node has no effect other than recorded operations, which a replay repeats."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return node.target.name() in _PLAIN_HIGHER_ORDER
     if isinstance(node.target, torch._ops.OpOverload):
         name = node.target.overloadpacket.__name__
-        return node.target.namespace not in _COLLECTIVES and name not in _MORE_THAN_WRITES
+        return node.target.namespace not in _COLLECTIVES and name not in _STORAGE_MUTATIONS
     return True
 
 
@@ -78,32 +78,32 @@ class Replayer:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
         self.uses_offsets = uses_offsets(module)
-        self.can_record = all(map(_only_records, module.graph.nodes))
+        self.can_record = all(map(_is_replayable, module.graph.nodes))
         self.entry_for = functools.lru_cache(MAX_RECORDINGS)(lambda key: _CacheEntry())
         self.interpreter: _Interpreter | None = None
-        self.plain_places: list[int] = []  # of the arguments that are not tensors
+        self.non_tensor_indices: list[int] = []  # of the arguments that are not tensors
 
     def __call__(self, boxed: list[Any]) -> Sequence[Any]:
         arguments = boxed.copy()
-        boxed.clear()  # so that what the forward pass saved dies before the graph runs
+        boxed.clear()  # frees the saved activations before the graph runs
         if self.interpreter is None:
             self._prepare(arguments)
         if not self.can_record:
             return self.module(*arguments)
 
         tensors = arguments
-        if self.plain_places:
+        if self.non_tensor_indices:
             tensors = [each for each in arguments if isinstance(each, Tensor)]
         if self.uses_offsets and any(tensor.storage_offset() for tensor in tensors):
             return self.module(*arguments)
-        key = (_C.Recording.key(tensors), *[arguments[place] for place in self.plain_places])
+        key = (_C.Recording.key(tensors), *[arguments[index] for index in self.non_tensor_indices])
         entry = self.entry_for(key)
         if entry.recorded is None:
             return self._first_call(entry, arguments, tensors)
         return self._replay(entry.recorded, tensors)
 
     def _prepare(self, arguments: list[Any]) -> None:
-        """This waits for the first call, since tensors are fake while torch.compile traces."""
+        """Moves constants to the device. It runs at the first call, when tensors are not fake."""
         for owner in self.module.modules():
             if not isinstance(owner, fx.GraphModule):
                 continue
@@ -112,8 +112,10 @@ class Replayer:
                 constant = getattr(owner.get_submodule(path), name)
                 if isinstance(constant, Tensor):
                     setattr(owner.get_submodule(path), name, constant.to("xla"))
-        self.plain_places = [n for n, each in enumerate(arguments) if not isinstance(each, Tensor)]
-        plain = (arguments[place] for place in self.plain_places)
+        self.non_tensor_indices = [
+            n for n, each in enumerate(arguments) if not isinstance(each, Tensor)
+        ]
+        plain = (arguments[index] for index in self.non_tensor_indices)
         self.can_record &= all(isinstance(each, int | None) for each in plain)
         self.interpreter = _Interpreter(self.module)
 
@@ -123,8 +125,8 @@ class Replayer:
         if len(outputs) == len(recorded.results):
             return outputs
         results = recorded.results.copy()
-        for place, output in zip(recorded.tensor_places, outputs, strict=True):
-            results[place] = output
+        for index, output in zip(recorded.tensor_indices, outputs, strict=True):
+            results[index] = output
         return results
 
     def _first_call(self, entry: _CacheEntry, arguments: list[Any], tensors: list[Tensor]) -> Any:
@@ -154,6 +156,6 @@ class Replayer:
             return [each for each in results if isinstance(each, Tensor)]
 
         recording = _C.Recording(tensors, function)
-        places = [place for place, each in enumerate(results) if isinstance(each, Tensor)]
+        indices = [index for index, each in enumerate(results) if isinstance(each, Tensor)]
         plain = [None if isinstance(each, Tensor) else each for each in results]
-        return _Recorded(recording, plain, places)
+        return _Recorded(recording, plain, indices)

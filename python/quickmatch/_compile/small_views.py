@@ -24,12 +24,12 @@ def compact_small_views(graph: fx.Graph) -> None:
     output = graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     holders = collections.Counter(map(_storage, [*graph.find_nodes(op="placeholder"), *results]))
-    # What is saved for the backward pass keeps the strides that it was traced with.
-    for place, role in enumerate(output.meta.get("desc", ())):
-        storage = _storage(results[place])
+    # Tensors saved for the backward pass are left alone: they must keep their traced strides.
+    for index, role in enumerate(output.meta.get("desc", ())):
+        storage = _storage(results[index])
         if isinstance(role, PlainAOTOutput) and storage is not None and holders[storage] == 1:
             with graph.inserting_before(output):
-                compact = graph.call_function(compact_if_small, (results[place],))
-            compact.meta.update(results[place].meta)
-            results[place] = compact
+                compact = graph.call_function(compact_if_small, (results[index],))
+            compact.meta.update(results[index].meta)
+            results[index] = compact
     output.args = (tuple(results),)

@@ -1,4 +1,4 @@
-"""What explain() gathers."""
+"""Collects the data that explain() reports."""
 
 import collections
 import dataclasses
@@ -13,31 +13,31 @@ from quickmatch._explain import fusion
 from quickmatch._explain.differences import Difference, History
 from quickmatch._sites import Site
 
-MOST_ON_TIMELINE = 2000
-MOST_GRAPHS = 64  # of older ones, only the totals are kept
+MAX_ON_TIMELINE = 2000
+MAX_GRAPHS = 64  # for older graphs, only the kernel times are kept
 
 
 @dataclasses.dataclass
-class Cut:
-    """A place where graphs were cut, and so run."""
+class Flush:
+    """All the flushes that one source line made for one cause."""
 
     site: Site
     cause: str
     count: int = 0
-    operations: int = 0  # in all of them
-    seconds: float = 0.0  # running them
+    operations: int = 0  # summed over the flushed graphs
+    seconds: float = 0.0  # spent running those graphs
 
 
 @dataclasses.dataclass
 class Compilation:
     graph: int  # its number, from 1
     cut: Site
-    difference: Difference | None  # from the likest graph that ran earlier in the block
+    difference: Difference | None  # from the most similar graph that ran earlier in the block
     seconds: float
 
 
 @dataclasses.dataclass
-class LibraryCall:
+class Fallback:
     site: Site
     operation: str
     reason: str
@@ -60,7 +60,7 @@ class Span(NamedTuple):
     """A run on the timeline, in seconds from the block's start."""
 
     graph: int
-    cut: Cut
+    cut: Flush
     was_compiled: bool
     begin: float
     ready: float
@@ -71,22 +71,22 @@ class Span(NamedTuple):
 class GraphTotals:
     number: int
     graph: Graph
-    cut: Cut
+    cut: Flush
     kernel_seconds: list[float]
-    library_calls: list[LibraryCall]
+    library_calls: list[Fallback]
     runs: int = 0
     seconds: float = 0.0
     last_run: Run | None = None
 
     @property
     def kernels(self) -> list[KernelTime]:
-        """In the order in which they run."""
+        """The graph's kernels, in the order in which they run."""
         kernels = []
         for kernel, fused, seconds in zip(
             self.graph.kernels, fusion.fused_calls(self.graph), self.kernel_seconds, strict=True
         ):
             call = fusion.main_call(self.graph, kernel.calls)
-            is_library_call = call is not None and call.library_reason is not None
+            is_library_call = call is not None and call.fallback_reason is not None
             site, title = call.site if call else Site(), fusion.title(self.graph, fused)
             kernels.append(KernelTime(site, title, is_library_call, self.runs, seconds))
         return kernels
@@ -97,11 +97,11 @@ class Collector(Listener):
 
     def __init__(self) -> None:
         self.compilations: list[Compilation] = []
-        self.timeline: collections.deque[Span] = collections.deque(maxlen=MOST_ON_TIMELINE)
+        self.timeline: collections.deque[Span] = collections.deque(maxlen=MAX_ON_TIMELINE)
         self._start = time.monotonic()
         self._end: float | None = None
-        self._cuts: dict[tuple[Site, str], Cut] = {}
-        self._library_calls: dict[tuple[Site, str, str], LibraryCall] = {}
+        self._flushes: dict[tuple[Site, str], Flush] = {}
+        self._fallbacks: dict[tuple[Site, str, str], Fallback] = {}
         self._graphs: dict[int, GraphTotals] = {}
         self._numbers = itertools.count(1)
         self._of_older_graphs: KernelTotals = {}
@@ -113,12 +113,12 @@ class Collector(Listener):
         return (self._end or time.monotonic()) - self._start
 
     @property
-    def cuts(self) -> list[Cut]:
-        return list(self._cuts.values())
+    def cuts(self) -> list[Flush]:
+        return list(self._flushes.values())
 
     @property
-    def library_calls(self) -> list[LibraryCall]:
-        return sorted(self._library_calls.values(), key=lambda call: -call.count)
+    def library_calls(self) -> list[Fallback]:
+        return sorted(self._fallbacks.values(), key=lambda call: -call.count)
 
     @property
     def graphs(self) -> list[GraphTotals]:
@@ -126,7 +126,7 @@ class Collector(Listener):
 
     @property
     def kernels(self) -> list[KernelTime]:
-        """The slowest first. Those with the same operations and line count as one."""
+        """Kernel times, the slowest first. Kernels with the same operations and line are merged."""
         merged: KernelTotals = {}
         _add_kernels(merged, self._of_older_graphs.values())
         for graph in self.graphs:
@@ -139,7 +139,7 @@ class Collector(Listener):
     def ran(self, run: Run) -> None:
         cause = f"{run.cause}, and the graph failed" if run.has_failed else run.cause
         with self._lock:
-            cut = self._cuts.setdefault((run.site, cause), Cut(run.site, cause))
+            cut = self._flushes.setdefault((run.site, cause), Flush(run.site, cause))
             cut.count += 1
             cut.operations += len(run.graph.calls)
             cut.seconds += run.end - run.ready
@@ -159,23 +159,23 @@ class Collector(Listener):
 
     def ran_at_once(self, operation: str, reason: str, site: Site) -> None:
         with self._lock:
-            self._library_call(site, operation, reason).count += 1
+            self._fallback(site, operation, reason).count += 1
 
-    def _library_call(self, site: Site, operation: str, reason: str) -> LibraryCall:
+    def _fallback(self, site: Site, operation: str, reason: str) -> Fallback:
         key = (site, operation, reason)
-        return self._library_calls.setdefault(key, LibraryCall(*key))
+        return self._fallbacks.setdefault(key, Fallback(*key))
 
-    def _totals(self, graph: Graph, cut: Cut) -> GraphTotals:
-        totals = self._graphs.pop(graph.key, None)  # it goes to the end
+    def _totals(self, graph: Graph, cut: Flush) -> GraphTotals:
+        totals = self._graphs.pop(graph.key, None)  # reinserted below, as the most recent
         if totals is None:
             library_calls = [
-                self._library_call(call.site, call.name, call.library_reason)
+                self._fallback(call.site, call.name, call.fallback_reason)
                 for call in graph.calls
-                if call.library_reason is not None
+                if call.fallback_reason is not None
             ]
             seconds = [0.0] * len(graph.kernels)
             totals = GraphTotals(next(self._numbers), graph, cut, seconds, library_calls)
-        if len(self._graphs) >= MOST_GRAPHS:
+        if len(self._graphs) >= MAX_GRAPHS:
             _add_kernels(self._of_older_graphs, self._graphs.pop(next(iter(self._graphs))).kernels)
         self._graphs[graph.key] = totals
         return totals

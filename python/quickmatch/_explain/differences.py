@@ -1,4 +1,4 @@
-"""Why a graph had to be compiled: how it differs from the likest one that ran before."""
+"""Explains a recompilation: how the graph differs from the most similar earlier graph."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from quickmatch._events import Call, Graph, Run
 from quickmatch._sites import Site
 from quickmatch._units import counted
 
-MOST_REMEMBERED = 32
+MAX_REMEMBERED = 32
 
 
 class Difference(NamedTuple):
@@ -49,10 +49,10 @@ def _in_operations(old: Graph, new: Graph) -> Iterator[Difference]:
 
 
 def _in_storages(old: Graph, new: Graph) -> Iterator[Difference]:
-    """The two graphs make the same calls."""
+    """Differences in aliasing, offsets and liveness, between graphs that make the same calls."""
     matches: dict[int, int] = {}
     matched: dict[int, int] = {}
-    lesser: list[Difference] = []
+    minor: list[Difference] = []
     for old_call, call in zip(old.calls, new.calls, strict=True):
         for before, after in zip(old_call.operands, call.operands, strict=True):
             if after.storage < 0:
@@ -76,51 +76,51 @@ def _in_storages(old: Graph, new: Graph) -> Iterator[Difference]:
                 yield Difference(call.site, f"{subject} {state} when the graph runs")
             elif now.had_value != was.had_value:
                 state = "has a value" if now.had_value else "was never written"
-                lesser.append(Difference(call.site, f"{subject} {state}"))
+                minor.append(Difference(call.site, f"{subject} {state}"))
             elif now.is_donated != was.is_donated:
                 state = "can now" if now.is_donated else "can no longer"
-                lesser.append(Difference(call.site, f"the memory of {subject} {state} be reused"))
+                minor.append(Difference(call.site, f"the memory of {subject} {state} be reused"))
             elif now.bytes != was.bytes and (now.is_written or now.is_donated):
-                lesser.append(
+                minor.append(
                     Difference(call.site, f"{subject} is part of a tensor of another size")
                 )
             elif before.offset != after.offset:
-                lesser.append(
+                minor.append(
                     Difference(call.site, f"{subject} moved against the other reads of it")
                 )
-    yield from lesser
+    yield from minor
 
 
 def difference(old: Graph, new: Graph) -> Difference | None:
-    """The first one. Those that follow are mostly its consequences."""
+    """The first difference between two graphs. Later ones are usually its consequences."""
     return next(_in_operations(old, new), None) or next(_in_storages(old, new), None)
 
 
 class History:
-    """The latest graphs, each with the place where it was cut."""
+    """The graphs that ran most recently, each with the line that flushed it."""
 
     def __init__(self) -> None:
         self.graphs: OrderedDict[int, tuple[Site, Graph]] = OrderedDict()
 
     def add(self, run: Run) -> Difference | None:
-        """If the run compiled its graph, and one like it had run: what is new."""
+        """Remembers the run. If it recompiled a graph like an earlier one, returns what changed."""
         found = self._explain(run) if run.was_compiled else None
         self.graphs[run.graph.key] = (run.site, run.graph)
         self.graphs.move_to_end(run.graph.key)
-        if len(self.graphs) > MOST_REMEMBERED:
+        if len(self.graphs) > MAX_REMEMBERED:
             self.graphs.popitem(last=False)
         return found
 
     def _explain(self, run: Run) -> Difference | None:
         names = [call.name for call in run.graph.calls]
-        likest, likeness = None, (False, False, 0)
+        closest, similarity = None, (False, False, 0)
         for site, graph in self.graphs.values():
             same_names = [call.name for call in graph.calls] == names
             pairs = zip(graph.calls, run.graph.calls, strict=False)
             own = (same_names, site == run.site, sum(a.signature == b.signature for a, b in pairs))
-            if (same_names or site == run.site) and own >= likeness:
-                likest, likeness = graph, own
-        if likest is None:
+            if (same_names or site == run.site) and own >= similarity:
+                closest, similarity = graph, own
+        if closest is None:
             return None
         evicted = Difference(run.site, "nothing, but it had been dropped from the cache")
-        return difference(likest, run.graph) or evicted
+        return difference(closest, run.graph) or evicted

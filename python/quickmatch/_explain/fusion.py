@@ -1,10 +1,10 @@
-"""Which of a graph's operations each kernel holds."""
+"""Works out which of a graph's operations were fused into each kernel."""
 
 import re
 
 from quickmatch._events import Call, Graph
 
-_CONTRACTIONS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+_MATMULS_AND_CONVOLUTIONS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 
 def short_name(call: Call) -> str:
@@ -13,7 +13,7 @@ def short_name(call: Call) -> str:
 
 
 def _sources(graph: Graph) -> list[list[int]]:
-    """For each call, those whose results it reads."""
+    """For each call, the positions of the calls whose results it reads."""
     writers: dict[int, int] = {}
     sources = []
     for position, call in enumerate(graph.calls):
@@ -24,8 +24,10 @@ def _sources(graph: Graph) -> list[list[int]]:
 
 
 def fused_calls(graph: Graph) -> list[list[int]]:
-    """A kernel names the calls that it computes. Those that no kernel names, and that lead up to
-    them, were inlined."""
+    """For each kernel, the calls that it computes, and the calls that were inlined into those.
+
+    A call that no kernel reports as its own was inlined into its consumers.
+    """
     sources = _sources(graph)
     computed = {position for kernel in graph.kernels for position in kernel.calls}
     fused = []
@@ -40,9 +42,10 @@ def fused_calls(graph: Graph) -> list[list[int]]:
 
 
 def main_call(graph: Graph, computed: list[int]) -> Call | None:
-    """The one that a kernel's time is put down to: a product if there is one, or else the last."""
+    """The call that is charged with a kernel's time: a matmul, convolution or attention, if the
+    kernel has one, or else its last call."""
     calls = [graph.calls[position] for position in computed]
-    products = [call for call in calls if short_name(call) in _CONTRACTIONS]
+    products = [call for call in calls if short_name(call) in _MATMULS_AND_CONVOLUTIONS]
     attention = [call for call in calls if "attention" in call.name]
     return (products or attention or calls)[-1] if calls else None
 

@@ -10,15 +10,15 @@ from quickmatch._explain import tables
 from quickmatch._explain.collector import Collector, GraphTotals, KernelTime
 from quickmatch._units import counted, duration
 
-MOST_GRAPHS = 8
-MOST_KERNELS = 3000  # of one graph
-MOST_ROWS = 500
+MAX_GRAPHS = 8
+MAX_KERNELS = 3000  # of one graph
+MAX_ROWS = 500
 ROW_HEIGHT = 24
 GUTTER = 120  # the width in which the edges are drawn
 
 
 class Bar(NamedTuple):
-    """On a timeline. Its place is in percent."""
+    """A bar on a timeline. `left` and `width` are percentages."""
 
     kind: str
     left: float
@@ -56,7 +56,7 @@ def _timeline(report: Collector) -> list[Bar]:
         if span.was_compiled:
             label = f"Compiling {name}"
             bars.append(_bar("compile", span.begin, span.ready, report.seconds, label, target))
-        label = f"Running {name}, cut at {span.cut.site} ({span.cut.cause})"
+        label = f"Running {name}, flushed at {span.cut.site} ({span.cut.cause})"
         bars.append(_bar("run", span.ready, span.end, report.seconds, label, target))
     return bars
 
@@ -70,10 +70,10 @@ def _edge(source: int, target: int) -> Edge:
 
 
 def _drawing(totals: GraphTotals) -> Drawing:
-    kernels = totals.kernels[:MOST_KERNELS]
+    kernels = totals.kernels[:MAX_KERNELS]
     edges = [
         _edge(source, target)
-        for target, kernel in enumerate(totals.graph.kernels[:MOST_KERNELS])
+        for target, kernel in enumerate(totals.graph.kernels[:MAX_KERNELS])
         for source in kernel.producers
     ]
     run = totals.last_run
@@ -100,14 +100,14 @@ def render(report: Collector) -> str:
     )
     environment.filters.update(duration=duration, counted=counted)
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    slowest = sorted(report.graphs, key=lambda totals: -totals.seconds)[:MOST_GRAPHS]
+    slowest = sorted(report.graphs, key=lambda totals: -totals.seconds)[:MAX_GRAPHS]
     return environment.from_string(template).render(
         report=report,
         summary=tables.summary(report),
         tables=tables.tables(report),
         timeline=_timeline(report),
         drawings=[_drawing(totals) for totals in slowest],
-        most_rows=MOST_ROWS,
+        max_rows=MAX_ROWS,
         row_height=ROW_HEIGHT,
         gutter=GUTTER,
     )

@@ -7,8 +7,8 @@ from quickmatch._explain.collector import Collector, Compilation
 from quickmatch._sites import Site
 from quickmatch._units import counted, duration
 
-MOST_PRINTED_ROWS = 15
-WIDEST_CELL = 60
+MAX_PRINTED_ROWS = 15
+MAX_CELL_WIDTH = 60
 
 
 class Row(NamedTuple):
@@ -26,7 +26,10 @@ class Table(NamedTuple):
 
 
 def summary(report: Collector) -> str:
-    runs, running = sum(cut.count for cut in report.cuts), sum(cut.seconds for cut in report.cuts)
+    runs, running = (
+        sum(flush.count for flush in report.cuts),
+        sum(flush.seconds for flush in report.cuts),
+    )
     compiling = sum(each.seconds for each in report.compilations)
     compiled = f"{len(report.compilations):,} compiled in {duration(compiling)}"
     if not report.compilations:
@@ -34,7 +37,7 @@ def summary(report: Collector) -> str:
     return (
         f"In {duration(report.seconds)}: {counted(runs, 'graph')} ran in {duration(running)}, "
         f"{compiled}, "
-        f"{counted(sum(call.count for call in report.library_calls), 'library call')}."
+        f"{counted(sum(call.count for call in report.library_calls), 'fallback')}."
     )
 
 
@@ -44,15 +47,15 @@ def _compilation(each: Compilation) -> Row:
 
 
 def tables(report: Collector) -> list[Table]:
-    cuts = [
+    flushes = [
         Row(
-            cut.site,
-            [cut.cause],
-            [f"{cut.count:,}", f"{cut.operations / cut.count:,.0f}", duration(cut.seconds)],
+            flush.site,
+            [flush.cause],
+            [f"{flush.count:,}", f"{flush.operations / flush.count:,.0f}", duration(flush.seconds)],
         )
-        for cut in sorted(report.cuts, key=lambda cut: -cut.count)
+        for flush in sorted(report.cuts, key=lambda flush: -flush.count)
     ]
-    library_calls = [
+    fallbacks = [
         Row(call.site, [call.operation, call.reason], [f"{call.count:,}"])
         for call in report.library_calls
     ]
@@ -61,33 +64,37 @@ def tables(report: Collector) -> list[Table]:
     kernels = [
         Row(
             kernel.site,
-            [kernel.operations + (" (library call)" if kernel.is_library_call else "")],
+            [kernel.operations + (" (fallback)" if kernel.is_library_call else "")],
             [f"{kernel.count:,}", duration(kernel.seconds), f"{kernel.seconds / total:.1%}"],
         )
         for kernel in timed
     ]
     compilations = [_compilation(each) for each in report.compilations]
-    unseen = "This back end does not show its kernels." if cuts else "Nothing ran."
+    unseen = "This backend does not report its kernels." if flushes else "Nothing ran."
     return [
-        Table("Where graphs were cut", ["Why"], ["Graphs", "Operations", "Time"], cuts, "Nowhere."),
+        Table(
+            "Flushes and graph breaks", ["Why"], ["Graphs", "Operations", "Time"], flushes, "None."
+        ),
         Table("What was compiled", ["What differed"], ["Graph", "Time"], compilations, "Nothing."),
-        Table("Library calls", ["Operation", "Why"], ["Calls"], library_calls, "None."),
+        Table("Fallbacks", ["Operation", "Why"], ["Calls"], fallbacks, "None."),
         Table("Time by kernel", ["Operations"], ["Runs", "Time", "Share"], kernels, unseen),
     ]
 
 
 def printable(text: str) -> str:
-    """A file's name must not steer the terminal."""
+    """Escapes control characters, so that a file name cannot send commands to the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _lines(table: Table) -> list[str]:
     if not table.rows:
         return [table.if_empty]
-    shown = table.rows[:MOST_PRINTED_ROWS]
+    shown = table.rows[:MAX_PRINTED_ROWS]
     rows = [["Line", *table.word_headings, *table.figure_headings]]
     rows += [[str(row.site), *row.words, *row.figures] for row in shown]
-    cells = [[textwrap.wrap(printable(cell), WIDEST_CELL) or [""] for cell in row] for row in rows]
+    cells = [
+        [textwrap.wrap(printable(cell), MAX_CELL_WIDTH) or [""] for cell in row] for row in rows
+    ]
     widths = [
         max(len(line) for cell in column for line in cell) for column in zip(*cells, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Models as StableHLO with safetensors weights, for JAX and whatever else takes StableHLO."""
+"""Exports models as StableHLO with safetensors weights, for JAX and other StableHLO runtimes."""
 
 import os
 from collections.abc import Callable, Mapping

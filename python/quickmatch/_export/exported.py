@@ -22,7 +22,7 @@ class Exported:
     stablehlo: str = dataclasses.field(repr=False)
     arguments: tuple[Entry, ...]
     results: tuple[Entry, ...]
-    # On the CPU. Those that were placeholders, or on `meta`, are not here.
+    # CPU tensors. Weights that were placeholders, or on `meta`, are left out.
     weights: dict[str, Tensor] = dataclasses.field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -36,7 +36,7 @@ class Exported:
             "arguments": [dataclasses.asdict(entry) for entry in self.arguments],
             "results": [dataclasses.asdict(entry) for entry in self.results],
         }
-        # An earlier export stands until the new one has been written in full.
+        # An earlier export stays in place until the new one has been written in full.
         with tempfile.TemporaryDirectory(dir=directory) as scratch:
             save_file(_unshared(self.weights), Path(scratch, WEIGHTS))
             Path(scratch, MODULE).write_text(self.stablehlo)

@@ -21,15 +21,15 @@ def _as_array(tensor: Tensor, dtype: str) -> Any:
 def jax_function(
     text: str, arguments: Sequence[Entry], results: Sequence[Entry], weights: Mapping[str, Tensor]
 ) -> Callable[..., tuple[Any, ...]]:
-    # JAX has no public way in for a module from elsewhere. So it exports a stand-in of the same
-    # type, whose module is then replaced.
-    def stand_in(*_: Any) -> tuple[Any, ...]:
+    # JAX has no public API that imports a foreign module. So we have it export a dummy function
+    # with the same signature, and then replace that export's module with ours.
+    def dummy(*_: Any) -> tuple[Any, ...]:
         return tuple(jnp.zeros(entry.shape, entry.dtype) for entry in results)
 
     with jax.enable_x64(True):
         types = [jax.ShapeDtypeStruct(entry.shape, entry.dtype) for entry in arguments]
         module = dataclasses.replace(
-            jax.export.export(jax.jit(stand_in, keep_unused=True))(*types),
+            jax.export.export(jax.jit(dummy, keep_unused=True))(*types),
             mlir_module_serialized=stablehlo.serialize_portable_artifact_str(
                 text, stablehlo.get_current_version()
             ),

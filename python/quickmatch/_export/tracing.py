@@ -1,4 +1,4 @@
-"""Calls a model on placeholders, and takes the graph behind its results."""
+"""Calls a model on placeholders, and captures the graph that computes its results."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from quickmatch._placeholders import placeholder
 
 
 def state_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Parameters, buffers, and tensors that are plain attributes. Tied ones come by each name."""
+    """Parameters, buffers, and tensors that are plain attributes. A tied one has several names."""
     yield from module.named_parameters(remove_duplicate=False)
     yield from module.named_buffers(remove_duplicate=False)
     for prefix, child in module.named_modules(remove_duplicate=False):
@@ -80,7 +80,7 @@ class _Arguments:
 
 def trace(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exported:
     arguments = _Arguments()
-    # Libraries ask whether they are being exported, and then look at no tensor's values.
+    # With `torch.compiler.is_exporting()` true, libraries avoid reading tensors' values.
     from torch._export.utils import _compiling_state_context
 
     with mode("strict"), torch.inference_mode(False), torch.no_grad(), _compiling_state_context():

@@ -1,6 +1,6 @@
-"""Many devices and many machines: one process for each device, and Gloo between them.
+"""Distributed training: one process (a rank) for each device, with collectives over Gloo.
 
-Everything here also works in one plain process, and importing it starts nothing.
+Everything here also works in a single process. Importing it opens no connection.
 """
 
 from quickmatch.distributed.batch_norm import SyncBatchNorm

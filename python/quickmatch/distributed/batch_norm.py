@@ -1,4 +1,4 @@
-"""Batch normalization by the statistics of all ranks' batches together."""
+"""Batch normalization with statistics that are computed over all ranks' batches."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from quickmatch.distributed.group import Group, wide_dtype
 
 
 class SyncBatchNorm(nn.Module):
-    """What `nn.BatchNorm` gives on the whole batch, whose parts may differ in size."""
+    """Equal to `nn.BatchNorm` on the global batch. The ranks' batches may differ in size."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -44,7 +44,7 @@ class SyncBatchNorm(nn.Module):
         return result.movedim(-1, 1).to(batch.dtype)
 
     def _statistics(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each rank sends squares about its own mean, since raw squares would cancel."""
+        """The global mean and variance. Ranks send centred sums of squares, for accuracy."""
         own_mean = rows.sum(0) / max(len(rows), 1)
         own = [torch.full_like(own_mean, len(rows)), own_mean, (rows - own_mean).square().sum(0)]
         counts, means, squares = all_gather(torch.stack(own)[None], 0, self.group).unbind(1)

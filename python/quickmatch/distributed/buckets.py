@@ -1,7 +1,7 @@
-"""Collectives on many tensors, in place. Tensors travel together in buckets.
+"""In-place collectives on many tensors, which are concatenated into buckets for sending.
 
-A bucket depends only on the call's arguments, so all ranks form the same ones, wherever their
-graphs are cut.
+The buckets depend only on the call's arguments, so all ranks form the same ones even if they flush
+their graphs at different points.
 """
 
 import zlib
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quickmatch.distributed.group import Group, check_op
 
-# Large enough that latency is a small part of a collective, and small enough to stage cheaply.
+# Large enough that latency is a small part of a collective, and small enough to copy cheaply.
 BUCKET_BYTES = 32 << 20
 
 Item = TypeVar("Item")
@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 def form_buckets(
     items: Iterable[Item], kind: Callable[[Item], Hashable], size: Callable[[Item], int]
 ) -> Iterator[list[Item]]:
-    """Runs of items of one kind, each within BUCKET_BYTES unless it is one item."""
+    """Groups items of one kind into buckets. Only a bucket of one item exceeds BUCKET_BYTES."""
     filling: dict[Hashable, tuple[list[Item], int]] = {}
     for item in items:
         bucket, held = filling.get(kind(item), ([], 0))
@@ -35,7 +35,7 @@ def form_buckets(
 
 
 def fingerprint(facts: object) -> str:
-    """Lets ranks find that they disagree, where the sizes alone would not show it."""
+    """A checksum for ranks to compare, which reveals mismatches that the sizes alone would hide."""
     return f"#{zlib.crc32(repr(facts).encode()):08x}"
 
 

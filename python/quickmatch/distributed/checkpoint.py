@@ -1,11 +1,11 @@
 """Checkpoints of a model and its ZeRO optimizer, which all ranks write at once.
 
-    checkpoint.json      the version, the world size, and the number of the save that counts
+    checkpoint.json      the version, the world size, and the number N of the current save
     save-N/common.pt     the model and the caller's extras
     save-N/rank-R.pt     one rank's shard, buffers and random state
 
-A save fills a new folder, and then replaces checkpoint.json in one rename. So however it ends,
-the directory holds a whole checkpoint if it did before.
+A save fills a new folder, and then replaces checkpoint.json in one rename. So a save that
+fails or is killed leaves the previous checkpoint intact.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ def save_checkpoint(
     root, rank, size = Path(directory), job.rank(), job.world_size()
     if not isinstance(optimizer, ZeroOptimizer) or optimizer.group.size != size:
         raise ValueError("a checkpoint needs a ZeRO optimizer that is sharded over all ranks")
-    barrier()  # what is pending raises its own errors
+    barrier()  # so that errors in pending operations are raised before the save starts
 
     def make_folder() -> str:
         root.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def save_checkpoint(
         (root / f"save-{number}").mkdir()
         return str(number)
 
-    number = int(_together(make_folder if rank == 0 else None)[0])
+    number = int(_on_all_ranks(make_folder if rank == 0 else None)[0])
     folder = root / f"save-{number}"
 
     def write() -> None:
@@ -76,18 +76,18 @@ def save_checkpoint(
 
     weights = model.state_dict()
     try:
-        _together(write)
+        _on_all_ranks(write)
     except Exception:
         if rank == 0:
             _remove_save(folder)
         raise
-    _together(commit if rank == 0 else None)
+    _on_all_ranks(commit if rank == 0 else None)
 
 
 def load_checkpoint(directory: Directory, model: nn.Module, optimizer: ZeroOptimizer) -> Any:
     """Restores both at any world size, and returns the `extra`. Each rank reads only its share.
 
-    At the size that saved it, each rank also gets its own buffers and random state back.
+    At the world size that saved it, each rank also gets its own buffers and random state back.
     """
     common, ranks = _read_save(Path(directory))
     weights, own = common["model"], None
@@ -109,8 +109,8 @@ def consolidate_checkpoint(directory: Directory) -> StateDict:
     return {**common, "optimizer": zero_state.consolidate(each["optimizer"] for each in ranks)}
 
 
-def _together(work: Callable[[], str | None] | None) -> list[str]:
-    """Each rank's answer. If one rank's work raises, all ranks raise, and so stay in step."""
+def _on_all_ranks(work: Callable[[], str | None] | None) -> list[str]:
+    """Calls `work`, and gathers all ranks' results. If it raises on one rank, all ranks raise."""
     try:
         answer = (work() if work else None) or ""
     except Exception as error:
@@ -129,7 +129,7 @@ def _saves(root: Path) -> list[int]:
 
 
 def _remove_save(folder: Path) -> None:
-    """Leaves alone a folder of that name that holds anything else."""
+    """Removes a save's folder, unless it holds files that a save did not write."""
     with contextlib.suppress(OSError):
         ours = rf"rank-\d+\.pt|common\.pt|{re.escape(MANIFEST)}"
         if all(re.fullmatch(ours, entry.name) for entry in folder.iterdir()):
@@ -155,7 +155,7 @@ def _flush_directory(path: Path) -> None:
 def _write(path: Path, contents: StateDict) -> None:
     with _durable(path) as file:
         torch.save(contents, file)
-    _read(path)  # better to learn now than at the restart
+    _read(path)  # an unreadable file should fail now, and not when the job restarts
 
 
 def _read(path: Path) -> StateDict:
@@ -188,7 +188,7 @@ def _read_save(root: Path) -> tuple[StateDict, list[StateDict]]:
 
 
 def _check_fits(saved: StateDict, own: StateDict) -> None:
-    """`load_state_dict` would load what fits before it raises."""
+    """Checks names and shapes first, since `load_state_dict` raises only after a partial load."""
     if odd := sorted(saved.keys() ^ own.keys()):
         raise ValueError(f"only one of the model and the checkpoint has {odd[0]}")
     for name, tensor in own.items():

@@ -1,6 +1,6 @@
 """Collectives that return a new tensor. Each is a node of the graph, and is differentiable.
 
-A gradient is that of the sum of all ranks' losses, so `backward` issues collectives too.
+The gradients are those of the sum of all ranks' losses, so `backward` issues collectives too.
 """
 
 import functools
@@ -35,7 +35,7 @@ def _dim(tensor: Tensor, dim: int) -> int:
 
 
 def _split(tensor: Tensor, dim: int, group: Group) -> Tensor:
-    """One part for each rank, along a new first dimension."""
+    """Splits `dim` into one part for each rank, and stacks the parts along a new dimension 0."""
     dim = _dim(tensor, dim)
     if tensor.size(dim) % group.size:
         raise ValueError(
@@ -82,9 +82,11 @@ def _needs_gradient(tensor: Tensor) -> bool:
 
 
 def _reduce_locally(parts: Tensor, op: str) -> Tensor:
-    """Reductions that are not linear are differentiated by way of all ranks' operands."""
+    """Reduces all ranks' gathered operands here, so that autograd can differentiate the result."""
     if op == "mul":
-        return functools.reduce(torch.mul, parts.unbind())  # the gradient of `prod` cuts the graph
+        return functools.reduce(
+            torch.mul, parts.unbind()
+        )  # the gradient of `prod` breaks the graph
     return parts.amin(0) if op == "min" else parts.amax(0)
 
 
@@ -101,7 +103,7 @@ def all_reduce(tensor: Tensor, op: str = "sum", group: Group | None = None) -> T
 
 
 def all_gather(tensor: Tensor, dim: int = 0, group: Group | None = None) -> Tensor:
-    """Concatenates all ranks' tensors along `dim`. Those of no dimensions make a vector."""
+    """Concatenates all ranks' tensors along `dim`. 0-dim tensors give a vector."""
     ranks = group or Group()
     return _Linear.apply(
         torch.atleast_1d(tensor),
@@ -152,7 +154,7 @@ def permute(tensor: Tensor, pairs: Iterable[Iterable[int]], group: Group | None 
 
 
 def broadcast(tensor: Tensor, root: int = 0, group: Group | None = None) -> Tensor:
-    """The tensor of the rank `root`."""
+    """Returns the tensor of the rank `root`, on every rank."""
     ranks = group or Group()
 
     def adjoint(gradient: Tensor) -> Tensor:
@@ -163,7 +165,7 @@ def broadcast(tensor: Tensor, root: int = 0, group: Group | None = None) -> Tens
 
 
 def all_gather_bytes(payload: bytes, group: Group | None = None) -> list[bytes]:
-    """Each rank's payload. This runs what is pending, and waits for all ranks."""
+    """Returns every rank's payload. This runs the pending operations, and waits for all ranks."""
     ranks = group or Group()
     if ranks.size == 1:
         return [bytes(payload)]
@@ -182,5 +184,5 @@ def all_gather_bytes(payload: bytes, group: Group | None = None) -> list[bytes]:
 
 
 def barrier(group: Group | None = None) -> None:
-    """Runs what is pending, and waits for all ranks."""
+    """Runs the pending operations, and waits for all ranks."""
     all_gather_bytes(b"", group)

@@ -1,4 +1,4 @@
-"""Some ranks, and the few ways in which elements move between them."""
+"""A group of ranks, and the primitive collectives from which all the others are built."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -14,12 +14,12 @@ from quickmatch.distributed import job
 OPS = ("sum", "mul", "min", "max", "and", "or", "xor")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 
-# What Gloo reduces in place of the types that it lacks.
-_CARRIERS = {torch.bool: torch.uint8, torch.int16: torch.int32}
+# Gloo cannot reduce these dtypes, so they are converted first.
+_REDUCED_AS = {torch.bool: torch.uint8, torch.int16: torch.int32}
 _ON_BOOLEANS = {"sum": "or", "mul": "and"}
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
-_INTEGERS = (*_CARRIERS, torch.uint8, torch.int8, torch.int32, torch.int64)
+_INTEGERS = (*_REDUCED_AS, torch.uint8, torch.int8, torch.int32, torch.int64)
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -39,10 +39,11 @@ def check_op(op: str, dtype: torch.dtype) -> None:
 
 
 class Group:
-    """Ranks in order, with this one among them. By default, all of them.
+    """An ordered set of ranks, which must include the calling rank. By default, all ranks.
 
-    A group is cheap, and ranks outside it need not know of it. Its methods record one collective
-    each, return a new tensor, and are not differentiable. All ranks must give the same `note`.
+    A group is cheap, and ranks outside it need not create it. Each method records one collective,
+    returns a new tensor, and is not differentiable. `note` describes the call: ranks compare
+    their notes, and raise an error that quotes them if they differ.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class Group:
             return torch.view_as_complex(self.all_reduce(parts, op, note))
         if tensor.dtype == torch.bool:
             op = _ON_BOOLEANS.get(op, op)
-        carried = tensor.to(_CARRIERS.get(tensor.dtype, tensor.dtype))
+        carried = tensor.to(_REDUCED_AS.get(tensor.dtype, tensor.dtype))
         note = note or str(list(tensor.shape))
         result = self._record(carried, lambda to, flat: to.all_reduce(flat, op, note, self.timeout))
         return result.view(tensor.shape).to(tensor.dtype)
@@ -94,7 +95,7 @@ class Group:
         return self._exchange("all_gather", tensor, starts, sends, counts, "", note)
 
     def reduce_scatter(self, tensor: Tensor, op: str, counts: Sequence[int], note: str) -> Tensor:
-        """Rank i gets the reduction of the i-th run, of `counts[i]` elements, in `wide_dtype`."""
+        """Rank i gets the reduction of the i-th chunk, `counts[i]` long, in `wide_dtype`."""
         check_op(op, tensor.dtype)
         receives = [counts[self.index]] * self.size
         starts = list(accumulate(counts[:-1], initial=0))
@@ -109,7 +110,7 @@ class Group:
         note: str,
         name: str = "all_to_all",
     ) -> Tensor:
-        """Sends rank i the i-th run, of `sends[i]` elements, and gets `receives[i]` from it."""
+        """Sends rank i the i-th chunk, of `sends[i]` elements, and gets `receives[i]` from it."""
         starts = list(accumulate(sends[:-1], initial=0))
         return self._exchange(name, tensor, starts, sends, receives, "", note)
 
@@ -139,6 +140,6 @@ class Group:
         flat = tensor.detach().reshape(-1)
         if self.size == 1:
             return flat.clone()
-        # A host tensor goes the same way, so that it keeps its place among pending collectives.
+        # A CPU tensor also goes through the device, to keep its order among pending collectives.
         on_device = flat.to("xla").resolve_conj().resolve_neg().contiguous()
         return call(job.join().communicator(self.ranks), on_device).to(tensor.device)

@@ -1,6 +1,6 @@
-"""This process's place among the ranks, and its life there from joining to leaving.
+"""This process's rank, and how the process joins and leaves the distributed job.
 
-The place comes from torchrun's environment variables, which `launch` sets too.
+The rank comes from torchrun's environment variables, which `launch` sets too.
 """
 
 import atexit
@@ -27,23 +27,23 @@ _joined: "Job | None" = None
 _rendezvous_count = itertools.count()
 
 
-def _variable(name: str, default: int, least: int = 0, below: float = math.inf) -> int:
+def _variable(name: str, default: int, minimum: int = 0, below: float = math.inf) -> int:
     text = os.environ.get(name) or str(default)
-    if not (text.isdecimal() and least <= int(text) < below):
-        bounds = f"at least {least}" if below == math.inf else f"from {least} to {below - 1}"
+    if not (text.isdecimal() and minimum <= int(text) < below):
+        bounds = f"at least {minimum}" if below == math.inf else f"from {minimum} to {below - 1}"
         raise ValueError(f"{name} must be a whole number, {bounds}, but it is {text!r}")
     return int(text)
 
 
 def is_rank() -> bool:
-    """Whether a launcher made this process."""
+    """Whether `launch` or torchrun started this process."""
     return bool(os.environ.get("RANK") and os.environ.get("WORLD_SIZE"))
 
 
 def world_size() -> int:
     if _joined:
         return _joined.size
-    return _variable("WORLD_SIZE", 1, least=1) if is_rank() else 1
+    return _variable("WORLD_SIZE", 1, minimum=1) if is_rank() else 1
 
 
 def rank() -> int:
@@ -53,12 +53,12 @@ def rank() -> int:
 
 
 def local_rank() -> int:
-    """This process's number on its host. If no launcher says, all ranks are taken to share one."""
+    """This process's index on its host. Without LOCAL_RANK, all ranks are assumed to share one."""
     return _variable("LOCAL_RANK", rank()) if world_size() > 1 else 0
 
 
 def local_world_size() -> int:
-    return _variable("LOCAL_WORLD_SIZE", world_size(), least=1) if world_size() > 1 else 1
+    return _variable("LOCAL_WORLD_SIZE", world_size(), minimum=1) if world_size() > 1 else 1
 
 
 def host_index() -> int:
@@ -66,7 +66,7 @@ def host_index() -> int:
 
 
 class Job:
-    """The store that all ranks share, the watch on their health, and the connections so far."""
+    """The key-value store that all ranks share, their heartbeat monitor, and the connections."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.store, self.rank, self.size = store, rank, size
@@ -74,12 +74,13 @@ class Job:
         self._is_local = _variable("LOCAL_WORLD_SIZE", 0) == size
         self._communicators: dict[tuple[int, ...], _C.Communicator] = {}
         self._has_ended = False
-        # On one host a death closes sockets, so silence can only mean a pause, as in a debugger.
-        patience = _variable("QUICKMATCH_PEER_TIMEOUT", 20, least=1)
-        self._watch = _C.Watch(store, rank, size, math.inf if self._is_local else patience)
+        # On one host, a rank's death closes its sockets. So missed heartbeats can only mean that
+        # the rank is paused, as in a debugger, and there is no timeout.
+        peer_timeout = _variable("QUICKMATCH_PEER_TIMEOUT", 20, minimum=1)
+        self._watch = _C.Watch(store, rank, size, math.inf if self._is_local else peer_timeout)
 
     def communicator(self, ranks: tuple[int, ...]) -> "_C.Communicator":
-        """It connects when its first collective runs: waiting any sooner could deadlock."""
+        """Connects only when its first collective runs, since connecting sooner could deadlock."""
         if ranks not in self._communicators:
             name = uuid.uuid5(uuid.NAMESPACE_OID, str(ranks)).hex
             self._communicators[ranks] = _C.Communicator(
@@ -91,7 +92,7 @@ class Job:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._threads = 1
-        options._timeout = timedelta(days=20)  # each collective keeps its own time
+        options._timeout = timedelta(days=20)  # each collective enforces its own timeout
         if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
             options._devices = [gloo.create_device(interface=interfaces.split(",")[0])]
         elif address := "127.0.0.1" if self._is_local else _address_towards_store():
@@ -123,7 +124,7 @@ class Job:
 
 
 def _address_towards_store() -> str | None:
-    """Gloo would take the host's name, which often stands for a loopback address."""
+    """Our address on the route to MASTER_ADDR. Gloo's default, the host name, may be loopback."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(
             os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM
@@ -145,8 +146,11 @@ def _poll(attempt: Callable[[], Any]) -> Any:
     return result
 
 
-def _without_old_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """torchrun keeps its store when it restarts the ranks, and its hosts count restarts apart."""
+def _with_fresh_prefix(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """Agrees on a fresh key prefix, since torchrun keeps its store when it restarts the ranks.
+
+    torchrun's restart count cannot serve as the prefix: each host counts for itself.
+    """
     nonce = uuid.uuid4().hex
     if rank == 0:
         store.set("attempt", nonce)
@@ -166,26 +170,26 @@ def _without_old_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
 
 
 def join(store: dist.Store | None = None, rank: int = -1, size: int = -1) -> Job:
-    """The job of this process. The first call finds it, in the environment unless it is given."""
+    """Returns this process's job. The first call joins it, by `store` or by the environment."""
     global _joined
     if _joined is None:
         if store is None:
             store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
         store = dist.PrefixStore(KEY_PREFIX, store)
         if dist.is_torchelastic_launched():
-            store = _without_old_keys(store, rank, size)
+            store = _with_fresh_prefix(store, rank, size)
         _joined = Job(store, rank, size)
-        _end_with_the_process(_joined)
+        _leave_at_exit(_joined)
     return _joined
 
 
 def rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    """A handler that gives torch.distributed a part of the job's own store."""
+    """A rendezvous handler that gives torch.distributed a prefix of the job's own store."""
     store = join().store.clone() if world_size() > 1 else dist.HashStore()
     yield dist.PrefixStore(f"groups/{next(_rendezvous_count)}", store), rank(), world_size()
 
 
-def _end_with_the_process(job: Job) -> None:
+def _leave_at_exit(job: Job) -> None:
     def on_exit() -> None:
         try:
             job.leave()

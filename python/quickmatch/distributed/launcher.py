@@ -1,4 +1,4 @@
-"""Starts one process for each device of this host, and sees that they end together."""
+"""Starts one process for each device of this host, and stops all of them if one fails."""
 
 import contextlib
 import multiprocessing
@@ -23,7 +23,7 @@ from quickmatch.distributed import job
 LOOPBACK = "127.0.0.1"
 GRACE_SECONDS = 3  # for the other ranks to end by themselves, and again after SIGTERM
 
-_running: set["Ranks"] = set()  # their stores must outlive a caller that drops them
+_running: set["Ranks"] = set()  # keeps each launch's store alive if the caller drops it
 
 
 def launch(
@@ -58,7 +58,7 @@ def launch(
 
 
 class Ranks:
-    """The processes of one launch, and the store at which they meet."""
+    """The processes of one launch, and their rendezvous store."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Ranks:
         daemon: bool,
     ) -> None:
         context: Any = multiprocessing.get_context(start_method)
-        listener = socket.create_server((LOOPBACK, 0))  # TCPStore's own would face all networks
+        listener = socket.create_server((LOOPBACK, 0))  # TCPStore would bind to all interfaces
         port = listener.getsockname()[1]
         server = dist.TCPStore(
             LOOPBACK,
@@ -101,7 +101,7 @@ class Ranks:
         return [process.pid for process in self.processes]
 
     def join(self, timeout: float | None = None) -> bool:
-        """Whether all ranks ended in time. If one fails, this ends the rest and raises why."""
+        """Whether all ranks ended in time. If one fails, this stops the rest and raises."""
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             while None in (codes := self._codes()) and not any(codes):
@@ -122,7 +122,7 @@ class Ranks:
         return [process.exitcode for process in self.processes]
 
     def _first_failure(self, codes: list[int | None]) -> Exception:
-        """A rank that ended with no word is the cause of whatever the others have raised."""
+        """The root cause: a rank that died without a traceback, or else the first that raised."""
         for index, code in enumerate(codes):
             if code and not self._store.check([f"traceback/{index}"]):
                 name = _signal_name(-code) if code < 0 else None

@@ -1,7 +1,7 @@
 """The `xla` backend of torch.distributed. Importing this registers it, and `xla://`.
 
-Calls on device tensors are recorded, so their Work is complete at once: whoever reads the result
-runs the graph. Calls on CPU tensors run what is pending, and wait.
+A call on device tensors is only recorded, so its Work is complete at once, and reading the result
+runs the graph. A call on CPU tensors runs the pending operations, and waits.
 """
 
 # The stubs overload each method for conveniences that torch.distributed does not use.
@@ -145,7 +145,9 @@ class ProcessGroupXla(dist.ProcessGroup):
             self.all_gather_single(output, own)
         return _done(outputs)
 
-    def _reduce_runs(self, output: Tensor, flat: Tensor, counts: list[int], opts: Any) -> dist.Work:
+    def _reduce_chunks(
+        self, output: Tensor, flat: Tensor, counts: list[int], opts: Any
+    ) -> dist.Work:
         op, scale = self._reduction(opts)
         result = self._group.reduce_scatter(flat, op, counts, str([sum(counts)]))
         return _fill([output], result * scale if scale != 1 else result)
@@ -154,11 +156,11 @@ class ProcessGroupXla(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> dist.Work:
         for output, parts in zip(outputs, inputs, strict=True):
-            self._reduce_runs(output, pack(parts), _counts(parts), opts)
+            self._reduce_chunks(output, pack(parts), _counts(parts), opts)
         return _done(outputs)
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> dist.Work:
-        return self._reduce_runs(output, whole, self._runs(whole.reshape(-1), []), opts)
+        return self._reduce_chunks(output, whole, self._chunk_sizes(whole.reshape(-1), []), opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
@@ -167,8 +169,8 @@ class ProcessGroupXla(dist.ProcessGroup):
             self.reduce_scatter_single(output, whole, opts)
         return _done(outputs)
 
-    def _runs(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
-        """The elements for each rank, given the rows for each or else equal shares."""
+    def _chunk_sizes(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        """The number of elements for each rank. If `rows` is empty, the shares are equal."""
         rows = rows or [len(tensor) // self._group.size] * self._group.size
         if sum(rows) != len(tensor):
             raise ValueError(f"{len(tensor)} rows do not split into {list(rows)}")
@@ -177,18 +179,18 @@ class ProcessGroupXla(dist.ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, own: Tensor, receives: list[int], sends: list[int], opts: Any = None
     ) -> dist.Work:
-        runs = self._runs(own, sends), self._runs(output, receives)
-        return _fill([output], self._group.all_to_all(own, *runs, "by rows"))
+        sizes = self._chunk_sizes(own, sends), self._chunk_sizes(output, receives)
+        return _fill([output], self._group.all_to_all(own, *sizes, "by rows"))
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
-        runs = _counts(inputs), _counts(outputs)
-        return _fill(outputs, self._group.all_to_all(pack(inputs), *runs, "from a list"))
+        sizes = _counts(inputs), _counts(outputs)
+        return _fill(outputs, self._group.all_to_all(pack(inputs), *sizes, "from a list"))
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         (own,), root = inputs, opts.rootRank
         parts = outputs[0] if root == self._group.index else []
-        runs = self._at(root, own.numel()), _counts(parts) or self._at(root, 0)
-        return _fill(parts, self._group.all_to_all(own, *runs, f"to {root}", "gather"))
+        sizes = self._at(root, own.numel()), _counts(parts) or self._at(root, 0)
+        return _fill(parts, self._group.all_to_all(own, *sizes, f"to {root}", "gather"))
 
     def gather_single(self, output: Tensor, own: Tensor, opts: Any) -> dist.Work:
         is_root = opts.rootRank == self._group.index
@@ -200,9 +202,9 @@ class ProcessGroupXla(dist.ProcessGroup):
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> dist.Work:
         (own,), root = outputs, opts.rootRank
         parts = inputs[0] if root == self._group.index else []
-        runs = _counts(parts) or self._at(root, 0), self._at(root, own.numel())
+        sizes = _counts(parts) or self._at(root, 0), self._at(root, own.numel())
         flat = pack(parts or [own.new_empty(0)])
-        return _fill(outputs, self._group.all_to_all(flat, *runs, f"from {root}", "scatter"))
+        return _fill(outputs, self._group.all_to_all(flat, *sizes, f"from {root}", "scatter"))
 
     def barrier(self, opts: Any = None) -> dist.Work:
         self.deliver()
@@ -225,8 +227,11 @@ class ProcessGroupXla(dist.ProcessGroup):
         return _Delivery(self, source)
 
     def deliver(self) -> None:
-        """Records the messages that were posted since the last wait. Each is a collective of two
-        ranks, so all ranks take theirs in one order, or a ring would wait for itself."""
+        """Records the sends and receives that were posted since the last wait.
+
+        Each is a blocking collective of two ranks. All ranks sort theirs into one order, or a ring
+        of sends would deadlock.
+        """
         messages, self._messages = self._messages, []
         for source, target, tag, tensor in sorted(messages, key=lambda message: message[:3]):
             ends = self._group.ranks[source], self._group.ranks[target]

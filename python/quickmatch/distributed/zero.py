@@ -15,7 +15,7 @@ from quickmatch.distributed.buckets import fingerprint, form_buckets, pack, unpa
 from quickmatch.distributed.group import Group, wide_dtype
 from quickmatch.distributed.zero_state import StateDict
 
-# These treat each element by itself, so a parameter may be cut anywhere.
+# These optimizers update each element independently, so a parameter may be split anywhere.
 ELEMENTWISE = (
     optim.ASGD,
     optim.Adadelta,
@@ -32,8 +32,11 @@ ELEMENTWISE = (
 
 
 class _Piece:
-    """The elements of one parameter that this rank updates, which the base optimizer sees as
-    `shard`. That has contents between steps only if it is a master copy in another type."""
+    """The elements of one parameter that this rank updates.
+
+    The base optimizer sees them as the parameter `shard`. Between steps, `shard` holds values only
+    if it is a master copy in another dtype.
+    """
 
     def __init__(self, parameter: Tensor, start: int, stop: int, dtype: torch.dtype) -> None:
         self.parameter, self.start, self.stop = parameter, start, stop
@@ -49,7 +52,7 @@ class _Piece:
     def fill(self) -> None:
         weights, master = self.weights(), self.shard.data
         if self.has_master:
-            # Where someone else has written to the weights, as by loading them, they win.
+            # Weights that were changed from outside, as by load_state_dict, replace the masters.
             master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
         else:
             self.shard.data = weights.to(master.dtype, copy=True)
@@ -63,7 +66,7 @@ class _Piece:
 
 @dataclass
 class _Bucket:
-    """Parameters laid end to end, and cut into one run of elements for each rank."""
+    """Parameters that are flattened, concatenated and split into one chunk for each rank."""
 
     parameters: list[Tensor]
     counts: list[int]
@@ -74,9 +77,10 @@ class ZeroOptimizer(optim.Optimizer):
     """Averages the gradients over `group`, and steps `optimizer_class(..., **defaults)` in shards.
 
     `max_norm` clips the averaged gradients as `clip_grad_norm_` does. Their squared norm is also
-    summed over `norm_group`, the ranks that hold other parts of the model. `dtype` is that of the
-    update: by default float32 for half types, and otherwise the parameter's own. Parameters are cut
-    only if the optimizer is `elementwise`, which is known for PyTorch's; else each has one owner.
+    summed over `norm_group`, the ranks that hold other parts of the model. `dtype` is the dtype of
+    the update: by default float32 for half types, and otherwise the parameter's own. A parameter
+    is split between ranks only if the optimizer is `elementwise`, which is detected for PyTorch's
+    optimizers. Otherwise each parameter belongs to one rank.
     """
 
     def __init__(
@@ -126,12 +130,12 @@ class ZeroOptimizer(optim.Optimizer):
             self._base.add_param_group(self._shard(self.param_groups[-1:])[0])
 
     def _shard(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Deals the parameters out, and returns the groups with this rank's shards for them."""
+        """Assigns the parameters to ranks, and returns the groups with this rank's shards."""
         parameters = [parameter for each in groups for parameter in each["params"]]
         for members in form_buckets(
             parameters, lambda p: (p.device, p.dtype, p.requires_grad), lambda p: p.nbytes
         ):
-            bucket = self._cut_evenly(members) if self.elementwise else self._keep_whole(members)
+            bucket = self._split_evenly(members) if self.elementwise else self._keep_whole(members)
             start = sum(bucket.counts[: self.group.index])
             stop = start + bucket.counts[self.group.index]
             for parameter in bucket.parameters:
@@ -154,12 +158,12 @@ class ZeroOptimizer(optim.Optimizer):
             return wide_dtype(parameter.dtype)
         return self.dtype
 
-    def _cut_evenly(self, parameters: list[Tensor]) -> _Bucket:
+    def _split_evenly(self, parameters: list[Tensor]) -> _Bucket:
         share, rest = divmod(sum(p.numel() for p in parameters), self.group.size)
         return _Bucket(parameters, [share + (i < rest) for i in range(self.group.size)], [])
 
     def _keep_whole(self, parameters: list[Tensor]) -> _Bucket:
-        """The largest first, each goes to the rank that has the fewest elements so far."""
+        """Gives each parameter, the largest first, to the rank with the fewest elements so far."""
         shares: list[list[Tensor]] = [[] for _ in range(self.group.size)]
         trained = parameters[0].requires_grad
         for parameter in sorted(parameters, key=lambda p: -p.numel()):
@@ -251,7 +255,9 @@ class ZeroOptimizer(optim.Optimizer):
 
     def prepare_load(self, state_dicts: list[StateDict]) -> Callable[[], None]:
         """Finds this rank's share among `state_dicts`, and returns a function that loads it.
-        If they do not fit, this raises and nothing changes."""
+
+        If the state does not match the parameters, this raises and changes nothing.
+        """
         parameters = self._parameters()
         shapes = [parameter.shape for parameter in parameters]
         shards = [zero_state.as_shard(each, shapes) for each in state_dicts]

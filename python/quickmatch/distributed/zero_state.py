@@ -1,6 +1,6 @@
-"""The stored form of a sharded optimizer's state, and how any share is cut from any shards.
+"""The saved format of a sharded optimizer's state, and resharding it for another world size.
 
-A shard is an optimizer's state dict with these entries, all by the parameter's index:
+A shard is an optimizer's state dict with these entries, each keyed by the parameter's index:
 
     shape_info               its "shape", and the "range" of its row-major elements that is held
     base_state               the base optimizer's state for those elements
@@ -38,7 +38,7 @@ def piece_shape(shape: Sequence[int], start: int, stop: int) -> tuple[int, ...]:
 
 
 def as_shard(state: StateDict, shapes: Sequence[Sequence[int]]) -> StateDict:
-    """Checks `state` against the parameters' shapes. An unsharded one is a shard that has all."""
+    """Checks `state` against the parameters' shapes. An unsharded state becomes one shard."""
     if "base_state" in state or "version" in state:
         check_version(state.get("version"), "the optimizer's state")
     if "base_state" not in state:
@@ -65,11 +65,11 @@ def as_shard(state: StateDict, shapes: Sequence[Sequence[int]]) -> StateDict:
 def assemble(
     shards: Sequence[StateDict], index: int, start: int, stop: int
 ) -> tuple[StateDict, Tensor | None]:
-    """A copy of the state and the master weights of those elements of one parameter."""
+    """A copy of the state and the master weights for elements `start:stop` of one parameter."""
     shape = shards[0]["shape_info"][index]["shape"]
     held = [shard["shape_info"][index]["range"] for shard in shards]
     sources: list[StateDict] = []
-    cuts: list[tuple[int, slice]] = []  # each source's count of elements, and those to take
+    slices: list[tuple[int, slice]] = []  # each source's count of elements, and those to take
     position = start
     while position < stop:
         found = next((i for i, (a, b) in enumerate(held) if a <= position < b), None)
@@ -80,18 +80,18 @@ def assemble(
             )
         first, last = held[found]
         sources.append(shards[found])
-        cuts.append((last - first, slice(position - first, min(last, stop) - first)))
+        slices.append((last - first, slice(position - first, min(last, stop) - first)))
         position = min(last, stop)
 
     def joined(values: list[Any]) -> Any:
-        is_exact = len(cuts) == 1 and cuts[0][0] == stop - start
+        is_exact = len(slices) == 1 and slices[0][0] == stop - start
         if not isinstance(values[0], Tensor):
             return copy.deepcopy(values[0])
         if is_exact or values[0].dim() == 0:
             return values[0].clone()
-        if any(value.numel() != count for value, (count, _) in zip(values, cuts, strict=True)):
+        if any(value.numel() != count for value, (count, _) in zip(values, slices, strict=True)):
             raise ValueError(f"the saved state of parameter {index} does not fit its shape {shape}")
-        parts = [value.reshape(-1)[cut] for value, (_, cut) in zip(values, cuts, strict=True)]
+        parts = [value.reshape(-1)[taken] for value, (_, taken) in zip(values, slices, strict=True)]
         return torch.cat(parts).view(piece_shape(shape, start, stop))
 
     states = [source["base_state"].get(index, {}) for source in sources]
