@@ -1,22 +1,24 @@
 // Activation functions and their gradients.
 #include <numbers>
 
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
 
 using enum Domain;
 
-constexpr double kRootHalf = std::numbers::sqrt2 / 2;
-constexpr double kNormalPeak = std::numbers::inv_sqrtpi * kRootHalf;
+constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
+constexpr double kNormalPeak = std::numbers::inv_sqrtpi * kSqrtHalf;
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), so tanh-GELU is x * sigmoid(x * (kLinear + kCubic * x^2)).
 constexpr double kLinear = 4 * kNormalPeak;
 constexpr double kCubic = 0.044715 * kLinear;
 Value gelu_odds(Value x) { return exp(x * mul_add(square(x), -kCubic, -kLinear)); }
 
-Value normal_cdf(Value x) { return mul_add(erf(x * kRootHalf), 0.5, 0.5); }
+Value normal_cdf(Value x) { return mul_add(erf(x * kSqrtHalf), 0.5, 0.5); }
 
 bool is_tanh(std::string_view approximate) {
   decline_unless(approximate == "tanh" || approximate == "none");
@@ -27,12 +29,6 @@ Value gelu_slope(Value x, bool approximate) {
   if (!approximate) return mul_add(x * kNormalPeak, exp(square(x) * -0.5), normal_cdf(x));
   const Value gate = 1 / (1 + gelu_odds(x));
   return mul_add(gate * (1 - gate), x * mul_add(square(x), 3 * kCubic, kLinear), gate);
-}
-
-std::array<Value, 4> quarters(Value gates) {
-  const int64_t width = gates.size(1) / 4;
-  const auto at = [&](int index) { return slice(gates, 1, index * width, width); };
-  return {at(0), at(1), at(2), at(3)};
 }
 
 const Registrar sigmoids([] {
@@ -90,42 +86,6 @@ const Registrar sigmoids([] {
   });
 });
 
-// The workspace holds the four gates, after their activations.
-const Registrar lstm_cells([] {
-  lower("_thnn_fused_lstm_cell",
-        [](Value from_input, Value from_hidden, Value cell, Value input_bias, Value hidden_bias) {
-          const Math math(Floats, {from_input, from_hidden, cell, input_bias, hidden_bias});
-          decline_unless(cell.rank() == 2 && from_input.shape() == from_hidden.shape() &&
-                         from_input.shape() == Dims{cell.size(0), 4 * cell.size(1)} &&
-                         bool(input_bias) == bool(hidden_bias));
-          Value sums = math(from_input) + math(from_hidden);
-          if (input_bias) sums = sums + (math(input_bias) + math(hidden_bias));
-          const auto [in, forget, fresh, out] = quarters(sums);
-          const std::array gates{sigmoid(in), sigmoid(forget), tanh(fresh), sigmoid(out)};
-          const Value next = mul_add(gates[1], math(cell), gates[0] * gates[2]);
-          return std::array{math.result(gates[3] * tanh(next)), math.result(next),
-                            math.result(concat(gates, 1))};
-        });
-
-  lower("_thnn_fused_lstm_cell_backward_impl", [](Value hidden_grad, Value next_grad, Value cell,
-                                                  Value next, Value workspace, bool has_bias) {
-    const Math math(Floats, {cell, next, workspace, hidden_grad, next_grad});
-    decline_unless(workspace.rank() == 2);
-    const auto or_zero = [&](Value grad) { return math(grad ? grad : filled_like(cell, 0)); };
-    const auto [in, forget, fresh, out] = quarters(math(workspace));
-    const Value squashed = tanh(math(next));
-    const Value shown = or_zero(hidden_grad) * out;
-    const Value total = mul_add(shown, mul_add(-squashed, squashed, 1), or_zero(next_grad));
-    const Value kept = total * forget;
-    const Value sums =
-        concat({total * fresh * in * (1 - in), kept * math(cell) * (1 - forget),
-                total * in * mul_add(-fresh, fresh, 1), shown * squashed * (1 - out)},
-               1);
-    return std::array{math.result(sums), math.result(kept),
-                      has_bias ? math.result(sum(sums, {0})) : Value()};
-  });
-});
-
 const Registrar smooth_rectifiers([] {
   lower("log_sigmoid_forward", [](Value input) {
     const Math math(Floats, {input});
@@ -157,8 +117,9 @@ const Registrar smooth_rectifiers([] {
     const Math math(Floats, {grad, saved});
     decline_unless(!is_result || alpha >= 0);
     const Value x = math(saved);
-    const Value depth = math(alpha) * math(scale);
-    const Value slope = is_result ? x + depth : depth * exp(x * math(input_scale));
+    const Value negative_scale = math(alpha) * math(scale);
+    const Value slope =
+        is_result ? x + negative_scale : negative_scale * exp(x * math(input_scale));
     return math.result(math(grad) * where(x <= 0, slope * math(input_scale), math(scale)));
   });
 });
@@ -167,11 +128,12 @@ const Registrar rectifiers([] {
   lower_unary("relu", Numbers, [](Value x) { return maximum(x, 0); });
   lower("threshold", [](Value x, Scalar threshold, Scalar fill) {
     const Math math(Numbers, {x});
-    return where(math(x) <= math(threshold), checked(fill, x.dtype()), x);
+    return where(math(x) <= math(threshold), checked_scalar(fill, x.dtype()), x);
   });
   lower("threshold_backward", [](Value grad, Value x, Scalar threshold) {
     const Math math(Numbers, {grad, x});
-    return where(math(x) <= (threshold == 0 ? like(math(x), 0) : math(threshold)), 0, grad);
+    return where(math(x) <= (threshold == 0 ? constant_like(math(x), 0) : math(threshold)), 0,
+                 grad);
   });
 
   lower("leaky_relu", [](Value x, Scalar slope) {
@@ -196,9 +158,9 @@ const Registrar rectifiers([] {
 
   lower("hardtanh", Strides::Preserve, [](Call& call, Value x, Scalar low, Scalar high) {
     const Math math(Numbers, {x});
-    decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
-    return math.result(
-        clamp(math(x), widen(checked(low, x.dtype())), widen(checked(high, x.dtype()))));
+    decline_unless_out_is(call, x.dtype());
+    return math.result(clamp(math(x), widen(checked_scalar(low, x.dtype())),
+                             widen(checked_scalar(high, x.dtype()))));
   });
   lower("hardtanh_backward", Strides::Elementwise,
         [](Value grad, Value x, Scalar low, Scalar high) {
@@ -221,7 +183,7 @@ const Registrar rectifiers([] {
   });
   lower("softshrink", [](Value input, Scalar width) {
     const Math math(Floats, {input});
-    decline_unless(width >= 0 && width <= greatest_finite(input.dtype()));
+    decline_unless(width >= 0 && width <= max_finite(input.dtype()));
     const Value x = math(input);
     return math.result(where(abs(x) <= math(width), 0, x - copy_sign(math(width), x)));
   });

@@ -1,12 +1,14 @@
-// The linear assignment, with SciPy's conventions.
-#include "lowerings/common.h"
+// linear_sum_assignment, with SciPy's conventions.
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
 
 const Registrar assignment([] {
   lower("quickmatch::linear_sum_assignment", [](Value cost, bool maximize) {
-    decline_unless(cost.rank() >= 2 && cost.elements() > 0);
+    decline_unless(cost.rank() >= 2);
+    decline_if_empty(cost.shape());
     const Dims shape = cost.shape();
     const DimsRef batch = DimsRef(shape).drop_back(2);
     const int64_t rows = shape[batch.size()];
@@ -26,7 +28,7 @@ const Registrar assignment([] {
       const auto sorted = [&](Value x) { return scatter(x, {matrix, rank}, x, Combiner::Replace); };
       indices = {sorted(picked), sorted(pickers)};
     }
-    for (Value& each : indices) each = reshape(each, joined(batch, {pairs}));
+    for (Value& each : indices) each = reshape(each, concat_dims(batch, {pairs}));
     return indices;
   });
 });

@@ -1,7 +1,7 @@
-// Scaled dot-product attention, which stays whole for the back end.
+// Scaled dot-product attention, which stays one IR node so that a backend can fuse it.
 #include <cmath>
 
-#include "lowerings/common.h"
+#include "lowerings/promotion.h"
 
 namespace quickmatch::lowering {
 namespace {

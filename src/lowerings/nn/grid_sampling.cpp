@@ -1,5 +1,7 @@
 // Interpolation at the points of a grid, in two or three dimensions.
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -20,7 +22,7 @@ struct Position {
   Value slope;
 };
 
-Position confined(Position position, double size, const Options& options) {
+Position apply_border(Position position, double size, const Options& options) {
   if (options.border == Border::Zeros) return position;
   auto [place, slope] = position;
   const double low = options.align_corners ? 0 : -0.5;
@@ -43,19 +45,21 @@ struct Axis {
 // `offset` counts the axis's taps from zero.
 Axis axis_taps(Value coordinate, Value offset, double size, const Options& options) {
   const double scale = (options.align_corners ? size - 1 : size) / 2;
-  const Value unconfined = (coordinate + 1) * scale - (options.align_corners ? 0 : 0.5);
-  Position position{unconfined, like(coordinate, scale)};
-  if (options.filter != Filter::Cubic) position = confined(position, size, options);
+  const Value unclipped = (coordinate + 1) * scale - (options.align_corners ? 0 : 0.5);
+  Position position{unclipped, constant_like(coordinate, scale)};
+  if (options.filter != Filter::Cubic) position = apply_border(position, size, options);
   const auto [place, slope] = position;
 
-  Axis axis{.sources = round(place), .weights = like(place, 1), .slopes = like(place, 0)};
+  Axis axis{.sources = round(place),
+            .weights = constant_like(place, 1),
+            .slopes = constant_like(place, 0)};
   if (options.filter == Filter::Linear) {
     axis.sources = floor(place) + offset;
     axis.weights = 1 - abs(place - axis.sources);
     axis.slopes = (2 * offset - 1) * slope;
   } else if (options.filter == Filter::Cubic) {
     const Value source = floor(place) + (offset - 1);
-    axis.sources = confined({source, slope}, size, options).place;
+    axis.sources = apply_border({source, slope}, size, options).place;
     axis.weights = cubic_weight(abs(place - source));
     axis.slopes = cubic_slope(abs(place - source)) * where(offset < 2, slope, -slope);
   }
@@ -70,7 +74,9 @@ class Sampler {
  public:
   Sampler(Value x, Value grid, int rank, int64_t filter, int64_t border, bool align_corners) {
     decline_unless(x.rank() == rank + 2 && grid.rank() == x.rank() && grid.size(0) == x.size(0) &&
-                   grid.shape().back() == rank && x.elements() > 0 && grid.elements() > 0);
+                   grid.shape().back() == rank);
+    decline_if_empty(x.shape());
+    decline_if_empty(grid.shape());
     decline_unless(filter >= 0 && filter <= (rank == 2 ? 2 : 1) && border >= 0 && border <= 2);
     const Options options{static_cast<Filter>(filter), static_cast<Border>(border), align_corners};
     const int64_t count = std::array{2, 1, 4}[filter];
@@ -94,7 +100,7 @@ class Sampler {
 
   Value input_gradient(Value grad) const {
     const Value shares = where(inside_, at_each_tap(grad) * weights(), 0);
-    return channels_first(scatter(filled_like(x_, 0), indices_, shares, Combiner::Add));
+    return channels_first(scatter(full_like(x_, 0), indices_, shares, Combiner::Add));
   }
 
   Value grid_gradient(Value grad) const {
@@ -108,20 +114,20 @@ class Sampler {
 
  private:
   static Value channels_last(Value x) {
-    return permute(x, joined(joined({0}, dims_between(2, x.rank())), {1}));
+    return permute(x, concat_dims(concat_dims({0}, dims_between(2, x.rank())), {1}));
   }
   static Value channels_first(Value x) {
-    return permute(x, joined({0, x.rank() - 1}, dims_between(1, x.rank() - 1)));
+    return permute(x, concat_dims({0, x.rank() - 1}, dims_between(1, x.rank() - 1)));
   }
 
   Value pixels() const { return where(inside_, gather(x_, indices_), 0); }
   Value at_each_tap(Value grad) const {
-    Value spread = channels_last(grad);
-    for (const int64_t dim : taps_) spread = unsqueeze(spread, dim);
-    return spread;
+    Value expanded = channels_last(grad);
+    for (const int64_t dim : taps_) expanded = unsqueeze(expanded, dim);
+    return expanded;
   }
 
-  // Or their derivatives along one axis.
+  // The taps' weights, or with `varied` their derivatives along that axis.
   Value weights(const Axis* varied = nullptr) const {
     Value total;
     for (const Axis& axis : axes_) {

@@ -1,5 +1,7 @@
 // Loss functions and their gradients.
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -15,8 +17,8 @@ Value reduced(Value losses, int64_t reduction) {
   return reduction == kMean ? mean(losses, all_dims(losses)) : sum(losses, all_dims(losses));
 }
 
-// The gradient of each loss, from that of what they were reduced to.
-Value spread(Value grad, Value x, int64_t reduction) {
+// The gradient of each element's loss, from the gradient of the reduced loss.
+Value unreduced_grad(Value grad, Value x, int64_t reduction) {
   return reduction == kMean ? grad / x.elements() : grad;
 }
 
@@ -30,15 +32,15 @@ struct Labels {
     samples.erase(samples.begin() + dim);
     decline_unless(x.rank() == 1 || target.shape() == samples);
     classes = reshape(convert(target, DType::I64), samples);
-    counted = not_equal(classes, ignored);
+    is_counted = not_equal(classes, ignored);
     if (class_weights) weights = gather(widen(class_weights), {classes});
   }
 
-  Value weighted(Value x) const { return where(counted, weights ? x * weights : x, 0); }
+  Value weighted(Value x) const { return where(is_counted, weights ? x * weights : x, 0); }
 
   int64_t dim;
   Value classes;
-  Value counted;
+  Value is_counted;
   Value weights;  // optional
 };
 
@@ -46,17 +48,18 @@ std::array<Value, 2> nll_loss(Value x, Value target, Value weight, int64_t reduc
                               int64_t ignored) {
   const Math math(Floats, {x, weight});
   const Labels labels(x, target, weight, ignored);
-  check(~labels.counted | ((labels.classes >= 0) & (labels.classes < x.size(labels.dim))));
+  check(~labels.is_counted | ((labels.classes >= 0) & (labels.classes < x.size(labels.dim))));
 
   const Dims samples = labels.classes.shape();
-  std::vector<Value> place;
-  for (const int64_t dim : all_dims(labels.classes)) place.push_back(iota(x.graph(), samples, dim));
-  place.insert(place.begin() + labels.dim, labels.classes);
-  const Value losses = labels.weighted(-math(gather(x, place)));
-  if (reduction == kNone && x.rank() > 1) return {math.result(losses), like(x, 0)};
+  std::vector<Value> indices;
+  for (const int64_t dim : all_dims(labels.classes))
+    indices.push_back(iota(x.graph(), samples, dim));
+  indices.insert(indices.begin() + labels.dim, labels.classes);
+  const Value losses = labels.weighted(-math(gather(x, indices)));
+  if (reduction == kNone && x.rank() > 1) return {math.result(losses), constant_like(x, 0)};
 
   const Value total = sum(losses, all_dims(losses));
-  const Value total_weight = sum(labels.weighted(like(total, 1)), all_dims(losses));
+  const Value total_weight = sum(labels.weighted(constant_like(total, 1)), all_dims(losses));
   return {math.result(reduction == kMean ? total / total_weight : total),
           math.result(total_weight)};
 }
@@ -67,11 +70,11 @@ Value nll_loss_backward(Value grad, Value x, Value target, Value weight, int64_t
   const Labels labels(x, target, weight, ignored);
   const Value each =
       labels.weighted(reduction == kMean ? -math(grad) / math(total_weight) : -math(grad));
-  // Narrow counters fill a vector as the gradient does.
-  const DType counter =
+  // 32-bit class numbers fill as many vector lanes as the f32 gradient does.
+  const DType class_dtype =
       x.size(labels.dim) <= std::numeric_limits<int32_t>::max() ? DType::I32 : DType::I64;
-  const Value is_label = equal(iota(x.graph(), x.shape(), labels.dim, counter),
-                               unsqueeze(convert(labels.classes, counter), labels.dim));
+  const Value is_label = equal(iota(x.graph(), x.shape(), labels.dim, class_dtype),
+                               unsqueeze(convert(labels.classes, class_dtype), labels.dim));
   return where(is_label, unsqueeze(math.result(each), labels.dim), 0);
 }
 
@@ -101,7 +104,8 @@ const Registrar classification([] {
     const Value p = math(input);
     const Value slope = (p - math(target)) / maximum((1 - p) * p, double{1e-12F});
     call.lay_out(0, Strides::Preserve, input);
-    return math.result(spread(math(grad), p, reduction) * (weight ? slope * math(weight) : slope));
+    return math.result(unreduced_grad(math(grad), p, reduction) *
+                       (weight ? slope * math(weight) : slope));
   });
 });
 
@@ -117,7 +121,7 @@ const Registrar regression([] {
   });
   lower("mse_loss_backward", [](Value grad, Value x, Value target, int64_t reduction) {
     const Math math(Floats, {grad, x, target});
-    return math.result((math(x) - math(target)) * spread(2 * math(grad), x, reduction));
+    return math.result((math(x) - math(target)) * unreduced_grad(2 * math(grad), x, reduction));
   });
 
   lower("smooth_l1_loss",
@@ -133,7 +137,7 @@ const Registrar regression([] {
         [](Value grad, Value x, Value target, int64_t reduction, Scalar beta) {
           const Math math(Floats, {grad, x, target});
           return math.result(clamp((math(x) - math(target)) / math(beta), -1, 1) *
-                             spread(math(grad), x, reduction));
+                             unreduced_grad(math(grad), x, reduction));
         });
 
   lower("huber_loss", Strides::Elementwise,
@@ -146,7 +150,7 @@ const Registrar regression([] {
         [](Value grad, Value x, Value target, int64_t reduction, Scalar delta) {
           const Math math(Floats, {grad, x, target});
           return math.result(clamp(math(x) - math(target), -math(delta), math(delta)) *
-                             spread(math(grad), x, reduction));
+                             unreduced_grad(math(grad), x, reduction));
         });
 });
 

@@ -1,10 +1,13 @@
 // Layer, group, batch and weight normalization.
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
 
-// Parameters and statistics have the input's type, or may all be f32 beside a half.
+// Parameters and statistics have the input's type, or may all be f32 if the input is a 16-bit
+// float.
 DType parameter_type(Value x, Values parameters, DimsRef shape) {
   decline_unless(is_float(x.dtype()));
   std::optional<DType> dtype;
@@ -52,8 +55,8 @@ std::array<Value, 3> gradients(std::array<Value, 3> all, DimsRef wanted, DType i
 }
 
 Dims layer_dims(Value x, DimsRef shape) {
-  decline_unless(!shape.empty() && product(shape) > 0 &&
-                 DimsRef(x.shape()).take_back(shape.size()) == shape);
+  decline_if_empty(shape);
+  decline_unless(!shape.empty() && DimsRef(x.shape()).take_back(shape.size()) == shape);
   return dims_between(x.rank() - std::ssize(shape), x.rank());
 }
 
@@ -61,10 +64,10 @@ const Registrar layers([] {
   lower("native_layer_norm", [](Value input, DimsRef shape, Value weight, Value bias, Scalar eps) {
     const DType saved = parameter_type(input, {weight, bias}, shape);
     const Value x = widen(input);
-    const Statistics found(x, layer_dims(x, shape), eps);
-    const Value y = affine((x - found.center) * found.scale, widen(weight), widen(bias));
-    return std::array{convert(y, input.dtype()), convert(found.center, saved),
-                      convert(found.scale, saved)};
+    const Statistics statistics(x, layer_dims(x, shape), eps);
+    const Value y = affine((x - statistics.center) * statistics.scale, widen(weight), widen(bias));
+    return std::array{convert(y, input.dtype()), convert(statistics.center, saved),
+                      convert(statistics.scale, saved)};
   });
 
   lower("native_layer_norm_backward", [](Value grad, Value x, DimsRef shape, Value center,
@@ -82,14 +85,14 @@ const Registrar layers([] {
   });
 });
 
-// Sums are taken over each channel first, and statistics are spread over their channels. So the
-// large arrays keep their shape, and their loops are not cut up by the groups in any layout.
+// Group norm sums each channel first, and broadcasts a group's statistics back to its channels. So
+// the large arrays are never reshaped, and the groups do not split their loops in any layout.
 struct Groups {
   Groups(Value x, int64_t batch, int64_t channels, int64_t area, int64_t count)
       : rank(x.rank()), area(area) {
+    decline_if_empty({channels, area});
     decline_unless(x.rank() >= 2 && x.size(0) == batch && x.size(1) == channels &&
-                   channels * area > 0 && x.elements() == batch * channels * area && count > 0 &&
-                   channels % count == 0);
+                   x.elements() == batch * channels * area && count > 0 && channels % count == 0);
     shape = {batch, count, channels / count};
   }
 
@@ -99,7 +102,7 @@ struct Groups {
   Value by_channel(Value statistic) const {
     return reshape(broadcast_to(unsqueeze(statistic, 2), shape), {shape[0], shape[1] * shape[2]});
   }
-  Value spread(Value statistic, Value weight = {}) const {
+  Value broadcast(Value statistic, Value weight = {}) const {
     return aligned_at(times(by_channel(statistic), weight), 0, rank);
   }
 
@@ -116,10 +119,10 @@ const Registrar groups([] {
     const Groups split(input, batch, channels, area, count);
     const Value x = widen(input);
     const Value center = split.group_means(split.channel_sums(x));
-    const Value centered = x - split.spread(center);
+    const Value centered = x - split.broadcast(center);
     const Value variance = split.group_means(split.channel_sums(square(centered)));
     const Value scale = 1 / sqrt(variance + eps.as(x.dtype()));
-    const Value y = affine(centered, split.spread(scale, widen(weight)),
+    const Value y = affine(centered, split.broadcast(scale, widen(weight)),
                            bias ? aligned_at(widen(bias), 1, x.rank()) : bias);
     call.lay_out(0, Strides::MemoryFormat, input);
     return std::array{convert(y, input.dtype()), convert(center, saved), convert(scale, saved)};
@@ -133,16 +136,16 @@ const Registrar groups([] {
           const Groups split(x, batch, channels, area, count);
           const Value dy = widen(grad);
           const Value scale = widen(inverse_std);
-          const Value centered = widen(x) - split.spread(widen(center));
-          // Each sample's part in the parameters' gradients.
+          const Value centered = widen(x) - split.broadcast(widen(center));
+          // Each sample's contribution to the parameters' gradients.
           const Value by_bias = split.channel_sums(dy);
           const Value by_weight = split.channel_sums(dy * centered) * split.by_channel(scale);
           const auto share = [&](Value sums) {
             return -scale * split.group_means(times(sums, widen(weight)));
           };
-          const Value dx = mul_add(dy, split.spread(scale, widen(weight)),
-                                   mul_add(centered, split.spread(share(by_weight) * scale),
-                                           split.spread(share(by_bias))));
+          const Value dx = mul_add(dy, split.broadcast(scale, widen(weight)),
+                                   mul_add(centered, split.broadcast(share(by_weight) * scale),
+                                           split.broadcast(share(by_bias))));
           call.lay_out(0, Strides::MemoryFormat, x);
           return gradients({dx, sum(by_weight, {0}), sum(by_bias, {0})}, wanted, x.dtype(),
                            {dtype, {channels}});
@@ -150,8 +153,9 @@ const Registrar groups([] {
 });
 
 Dims all_but_channels(Value x) {
-  decline_unless(x.rank() >= 2 && x.elements() > 0);
-  return joined({0}, dims_between(2, x.rank()));
+  decline_if_empty(x.shape());
+  decline_unless(x.rank() >= 2);
+  return concat_dims({0}, dims_between(2, x.rank()));
 }
 
 Value by_channel(Value parameter, Value x) {
@@ -169,29 +173,29 @@ std::array<Value, 3> batch_norm(Call& call, const Tensor& input, Value weight, V
   call.lay_out(0, Strides::MemoryFormat, input);
 
   if (!training) {
-    // One multiply-add, in the epilogue of a convolution before it.
+    // A single multiply-add, which can fuse into the epilogue of a preceding convolution.
     const Value scale = times(1 / sqrt(widen(running_variance) + eps.as(x.dtype())), widen(weight));
     const Value moved = widen(running_mean) * scale;
     const Value y =
         mul_add(x, by_channel(scale, x), by_channel(bias ? widen(bias) - moved : -moved, x));
-    const Value nothing = full(call.graph, {saved, {0}}, 0);
-    return {convert(y, input.dtype()), nothing, nothing};
+    const Value empty = full(call.graph, {saved, {0}}, 0);
+    return {convert(y, input.dtype()), empty, empty};
   }
 
-  const Statistics found(x, dims, eps);
+  const Statistics statistics(x, dims, eps);
   if (running_mean) {
     const Value rate = momentum.as(x.dtype());
-    const auto blend = [&](const Tensor& running, Value latest) {
+    const auto update_running = [&](const Tensor& running, Value latest) {
       call.write(running, convert(rate * flattened(latest) + (1 - rate) * widen(running), saved));
     };
     const auto count = static_cast<double>(elements_along(x, dims));
-    blend(running_mean, found.center);
-    blend(running_variance, found.variance * (count / (count - 1)));
+    update_running(running_mean, statistics.center);
+    update_running(running_variance, statistics.variance * (count / (count - 1)));
   }
-  const Value y =
-      affine(x - found.center, times(found.scale, by_channel(weight, x)), by_channel(bias, x));
-  return {convert(y, input.dtype()), convert(flattened(found.center), saved),
-          convert(flattened(found.scale), saved)};
+  const Value y = affine(x - statistics.center, times(statistics.scale, by_channel(weight, x)),
+                         by_channel(bias, x));
+  return {convert(y, input.dtype()), convert(flattened(statistics.center), saved),
+          convert(flattened(statistics.scale), saved)};
 }
 
 const Registrar batches([] {
@@ -214,7 +218,7 @@ const Registrar batches([] {
     const Value centered = widen(x) - by_channel(training ? saved_mean : running_mean, x);
     const Value scale = by_channel(
         training ? saved_scale : 1 / sqrt(widen(running_variance) + eps.as(dy.dtype())), x);
-    // The parameters' gradients are the very sums that the input's needs.
+    // The input's gradient reuses the two sums that are the parameters' gradients.
     const Value bias_grad = sum(dy, dims, true);
     const Value weight_grad = sum(dy * centered, dims, true) * scale;
     const int64_t count = elements_along(x, dims);
@@ -228,7 +232,7 @@ const Registrar batches([] {
 
 Dims all_but(Value x, int64_t dim) {
   decline_unless(x.rank() > 0 && (dim == 0 || dim == x.rank() - 1));
-  return joined(dims_between(0, dim), dims_between(dim + 1, x.rank()));
+  return concat_dims(dims_between(0, dim), dims_between(dim + 1, x.rank()));
 }
 
 const Registrar weights([] {

@@ -1,24 +1,25 @@
-// Padding with a tensor's own elements. PyTorch makes constant and circular padding of copies.
-#include "lowerings/common.h"
+// Padding with a tensor's own elements. PyTorch builds constant and circular padding from copies.
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
 
-// One dimension, as up to three runs: a margin, the whole of the input, and another margin.
-struct Margins {
+// The padding of one dimension: a margin, the whole of the input, and another margin.
+struct AxisPadding {
   int64_t dim, size;
   int64_t before, after;  // a negative one crops
   bool reflect;
 
-  // Each is the elements of the input that a run of `count` is made from.
-  struct Run {
+  // A margin of `count` elements is made from the `sources` input elements at `start`.
+  struct Margin {
     int64_t count, start, sources;
   };
-  std::array<Run, 2> runs() const {
+  std::array<Margin, 2> margins() const {
     const int64_t front = std::max<int64_t>(before, 0);
     const int64_t back = std::max<int64_t>(after, 0);
-    if (reflect) return {Run{front, 1, front}, Run{back, size - 1 - back, back}};
-    return {Run{front, 0, 1}, Run{back, size - 1, 1}};
+    if (reflect) return {Margin{front, 1, front}, Margin{back, size - 1 - back, back}};
+    return {Margin{front, 0, 1}, Margin{back, size - 1, 1}};
   }
 
   // Crops by the negative margins, or with a `direction` of -1 puts zeros in their place.
@@ -29,18 +30,18 @@ struct Margins {
   }
 
   Value forward(Value x) const {
-    const auto margin = [&](Run run) {
+    const auto margin = [&](Margin run) {
       if (run.count == 0) return slice(x, dim, 0, 0);
       const Value sources = reverse(slice(x, dim, run.start, run.sources), {dim});
       return broadcast_to(sources, with_size(x.shape(), dim, run.count));
     };
-    return cropped(concat({margin(runs()[0]), x, margin(runs()[1])}, dim), 1);
+    return cropped(concat({margin(margins()[0]), x, margin(margins()[1])}, dim), 1);
   }
 
   Value backward(Value grad) const {
     decline_unless(grad.size(dim) == before + size + after);
     grad = cropped(grad, -1);
-    const auto [front, back] = runs();
+    const auto [front, back] = margins();
     Value total = slice(grad, dim, front.count, size);
     for (const auto& [run, place] : {std::pair{front, int64_t{0}}, {back, front.count + size}}) {
       if (run.count == 0) continue;
@@ -56,15 +57,15 @@ struct Margins {
 };
 
 // `padding` has a pair for each dimension, starting from the last.
-std::vector<Margins> margins_of(Value x, size_t rank, DimsRef padding, bool reflect) {
+std::vector<AxisPadding> paddings_of(Value x, size_t rank, DimsRef padding, bool reflect) {
   decline_unless(padding.size() == 2 * rank && x.dtype() != DType::Bool);
   const Dims sizes = spatial_sizes(x, rank);
-  std::vector<Margins> all;
+  std::vector<AxisPadding> all;
   for (const int64_t size : llvm::reverse(sizes)) {
-    const Margins margins{x.rank() - 1 - std::ssize(all), size, padding[0], padding[1], reflect};
-    decline_unless(margins.before + size + margins.after > 0 &&
-                   (!reflect || std::max(margins.before, margins.after) < size));
-    all.push_back(margins);
+    const AxisPadding axis{x.rank() - 1 - std::ssize(all), size, padding[0], padding[1], reflect};
+    decline_unless(axis.before + size + axis.after > 0 &&
+                   (!reflect || std::max(axis.before, axis.after) < size));
+    all.push_back(axis);
     padding = padding.drop_front(2);
   }
   return all;
@@ -74,7 +75,8 @@ void lower_padding(const std::string& name, size_t rank, bool reflect) {
   lower(name, [=](Call& call, const Tensor& x, DimsRef padding) {
     call.lay_out(0, Strides::MemoryFormat, x);
     Value result = x;
-    for (const Margins& each : margins_of(x, rank, padding, reflect)) result = each.forward(result);
+    for (const AxisPadding& each : paddings_of(x, rank, padding, reflect))
+      result = each.forward(result);
     return result;
   });
   lower(name + "_backward", [=](Call& call, Value grad, const Tensor& x, DimsRef padding) {
@@ -82,7 +84,7 @@ void lower_padding(const std::string& name, size_t rank, bool reflect) {
     decline_unless(grad.rank() == x.rank());
     call.lay_out(0, Strides::MemoryFormat, x);
     Value result = math(grad);
-    for (const Margins& each : margins_of(x, rank, padding, reflect))
+    for (const AxisPadding& each : paddings_of(x, rank, padding, reflect))
       result = each.backward(result);
     return math.result(result);
   });

@@ -1,15 +1,18 @@
-// Attention over a cache that lies in pages. Block tables and lengths are data.
+// Attention over a paged key-value cache. Block tables and lengths are inputs of the graph, so one
+// compiled graph serves every context length.
 #include <cmath>
 
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
 
-// With more rows to a key head than this, copying the keys into order repays itself.
-constexpr int64_t kMostRowsInPlace = 16;
-// A long context is summed in parts of about this many tokens, which threads can share out.
-constexpr int64_t kTokensInAPart = 512;
+// With more query rows for each key head than this, it is faster to copy the pages into one array.
+constexpr int64_t kMaxRowsInPlace = 16;
+// A long context is summed in parts of about this many tokens, which can run on different threads.
+constexpr int64_t kTokensPerPart = 512;
 
 // The keys, the values and how each sequence finds its own.
 struct Pages {
@@ -28,23 +31,21 @@ struct Pages {
   }
 };
 
-bool is_index(Value x) { return x.dtype() == DType::I32 || x.dtype() == DType::I64; }
-
 bool are_caches(Value keys, Value values) {
   return keys.rank() == 4 && values.rank() == 4 && is_float(keys.dtype()) &&
          keys.dtype() == values.dtype() && keys.elements() > 0 && values.elements() > 0 &&
          with_size(keys.shape(), 3, values.size(3)) == values.shape();
 }
 
-// Each of a chunk's tokens must stay blind to this many of the last ones.
+// The causal mask: how many of the sequence's last tokens each query token must not attend to.
 Value later_tokens(Graph& graph, int64_t tokens) { return tokens - 1 - iota(graph, {tokens}, 0); }
 
-// Reads each page where it lies, once for each of two passes. The selects inside the sums keep out
-// whatever unused slots hold, and let a back end skip them.
+// Reads each page in place, once for the scores and once for the output. The selects inside the
+// sums mask whatever unused slots hold, and let a backend skip those slots.
 Value attend_in_place(Value query, const Pages& pages, double scale) {
   const int64_t batch = query.size(0);
   const int64_t width = pages.tables.size(1);
-  const int64_t parts = std::clamp<int64_t>(width * pages.block_size() / kTokensInAPart, 1, width);
+  const int64_t parts = std::clamp<int64_t>(width * pages.block_size() / kTokensPerPart, 1, width);
   const int64_t part_width = (width + parts - 1) / parts;
   const Value tables = reshape(pad(pages.tables, {0, 0}, {0, parts * part_width - width}, 0),
                                {batch, parts, part_width});
@@ -59,16 +60,17 @@ Value attend_in_place(Value query, const Pages& pages, double scale) {
   const Value has_page =
       aligned_at(pages.tokens_from({parts, part_width}, pages.block_size()) > 0, 0, kRank);
   const Value rows = permute(query, {0, 2, 1, 3, 4});
-  const Value spread = reshape(rows, joined({batch, 1, 1, 1}, DimsRef(rows.shape()).drop_front()));
+  const Value queries =
+      reshape(rows, concat_dims({batch, 1, 1, 1}, DimsRef(rows.shape()).drop_front()));
 
-  const Value dots = sum(where(has_token, spread * read(pages.keys), 0), {7}, true);
-  const Value is_seen = query.size(1) == 1
-                            ? has_token
-                            : aligned_at(left, 0, kRank) >
-                                  aligned_at(later_tokens(query.graph(), query.size(1)), 5, kRank);
-  const Value scores = where(is_seen, dots * scale, -kInfinity);
-  const Value largest = reduce(scores, Combiner::Max, {1, 2, 3}, true);
-  const Value weights = exp(scores - where(equal(largest, -kInfinity), 0, largest));
+  const Value dots = sum(where(has_token, queries * read(pages.keys), 0), {7}, true);
+  const Value is_visible =
+      query.size(1) == 1 ? has_token
+                         : aligned_at(left, 0, kRank) >
+                               aligned_at(later_tokens(query.graph(), query.size(1)), 5, kRank);
+  const Value scores = where(is_visible, dots * scale, -kInfinity);
+  const Value max_score = reduce(scores, Combiner::Max, {1, 2, 3}, true);
+  const Value weights = exp(scores - where(equal(max_score, -kInfinity), 0, max_score));
   const Value total = sum(weights, {1, 2, 3});
   const Value terms = where(has_page, where(has_token, weights * read(pages.values), 0), 0);
   const Value output = sum(sum(terms, {2, 3}), {1}) / where(equal(total, 0), 1, total);
@@ -85,14 +87,15 @@ Value attend_to_a_copy(Value query, const Pages& pages, double scale) {
         reshape(gather(cache, {pages.tables}), {batch, context, pages.heads(), cache.size(3)});
     return transpose(where(aligned_at(left > 0, 0, 4), convert(copy, query.dtype()), 0), 1, 2);
   };
-  const Value is_seen =
+  const Value is_visible =
       reshape(left, {batch, 1, 1, context}) > unsqueeze(later_tokens(query.graph(), tokens), 1);
   const Value heads = reshape(query, {batch, tokens, query.size(2) * query.size(3), query.size(4)});
-  const AttentionResult result = attention({.query = transpose(heads, 1, 2),
-                                            .key = read(pages.keys),
-                                            .value = read(pages.values),
-                                            .bias = where(is_seen, like(query, 0), -kInfinity),
-                                            .scale = scale});
+  const AttentionResult result =
+      attention({.query = transpose(heads, 1, 2),
+                 .key = read(pages.keys),
+                 .value = read(pages.values),
+                 .bias = where(is_visible, constant_like(query, 0), -kInfinity),
+                 .scale = scale});
   return transpose(result.output, 1, 2);
 }
 
@@ -100,14 +103,16 @@ Value paged_attention(Value query, Value keys, Value values, Value tables, Value
                       std::optional<double> scale) {
   decline_unless((query.rank() == 3 || query.rank() == 4) && is_float(query.dtype()) &&
                  are_caches(keys, values) && tables.rank() == 2 && lengths.rank() == 1 &&
-                 is_index(tables) && is_index(lengths) && tables.elements() > 0);
+                 is_index(tables) && is_index(lengths));
+  decline_if_empty(tables.shape());
+  decline_if_empty(query.shape());
   const int64_t batch = query.size(0);
   const int64_t tokens = query.rank() == 4 ? query.size(1) : 1;
   const int64_t heads = query.size(query.rank() - 2);
   const int64_t depth = query.size(query.rank() - 1);
   const Pages pages{keys, values, tables, convert(lengths, DType::I64)};
-  decline_unless(query.elements() > 0 && tables.size(0) == batch && lengths.size(0) == batch &&
-                 depth == keys.size(3) && heads % pages.heads() == 0);
+  decline_unless(tables.size(0) == batch && lengths.size(0) == batch && depth == keys.size(3) &&
+                 heads % pages.heads() == 0);
 
   const int64_t width = tables.size(1);
   check((equal(pages.lengths, 0) | (pages.lengths >= tokens)) &
@@ -116,7 +121,7 @@ Value paged_attention(Value query, Value keys, Value values, Value tables, Value
         ((tables >= 0) & (convert(tables, DType::I64) < keys.size(0))));
 
   const int64_t group = heads / pages.heads();
-  const auto attend = tokens * group <= kMostRowsInPlace ? attend_in_place : attend_to_a_copy;
+  const auto attend = tokens * group <= kMaxRowsInPlace ? attend_in_place : attend_to_a_copy;
   const Value output = attend(reshape(widen(query), {batch, tokens, pages.heads(), group, depth}),
                               pages, scale.value_or(1 / std::sqrt(static_cast<double>(depth))));
   return convert(reshape(output, with_size(query.shape(), query.rank() - 1, values.size(3))),
@@ -130,14 +135,14 @@ void write_to_cache(Call& call, Value key, Value value, const Tensor& keys, cons
   check((slots >= 0) & (convert(slots, DType::I64) < count));
   for (const auto& [cache, update] : {std::pair(keys, key), std::pair(values, value)}) {
     const Dims token = {cache.size(2), cache.size(3)};
-    decline_unless(is_float(update.dtype()) && update.shape() == joined(slots.shape(), token));
-    const Value written = scatter(reshape(cache, joined({count}, token)), {slots},
+    decline_unless(is_float(update.dtype()) && update.shape() == concat_dims(slots.shape(), token));
+    const Value written = scatter(reshape(cache, concat_dims({count}, token)), {slots},
                                   convert(update, cache.dtype()), Combiner::Replace);
     call.write(cache, reshape(written, cache.shape()));
   }
 }
 
-const Registrar paging([] {
+const Registrar paged([] {
   lower("quickmatch::paged_attention", paged_attention);
   lower("quickmatch::write_to_cache", write_to_cache);
 });

@@ -2,7 +2,9 @@
 // after another, so one description of it gives both the operation and its gradient.
 #include <cmath>
 
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -47,13 +49,14 @@ Value resample(Value x, int64_t dim, const Taps& taps) {
 Value resample_transposed(Value grad, int64_t dim, const Taps& taps) {
   if (taps.repeats()) return block_sums(grad, dim, taps.factor());
   if (!taps.sources) return repeated(grad / taps.factor(), dim, taps.factor());
-  const Value zeros = broadcast_to(like(grad, 0), with_size(grad.shape(), dim, taps.inputs));
+  const Value zeros =
+      broadcast_to(constant_like(grad, 0), with_size(grad.shape(), dim, taps.inputs));
   return put(zeros, dim, {taps.sources},
              taps.weights ? weighted(unsqueeze(grad, dim + 1), dim, taps) : grad, Combiner::Add);
 }
 
-// Applies `step` to the last dimensions. The innermost is the costliest, so it takes its turn when
-// the tensor is smallest.
+// Applies `step` to each of the last dimensions. The innermost is the costliest, so it is done when
+// the tensor is smallest: first if the tensor grows, and otherwise last.
 Value along_each(Value x, const std::vector<Taps>& all, bool grows,
                  Value (*step)(Value, int64_t, const Taps&)) {
   const int64_t count = std::ssize(all);
@@ -132,8 +135,10 @@ std::vector<Taps> upsampling_taps(Call& call, size_t next, Value x, Filter filte
 void lower_upsampling(const std::string& name, Filter filter) {
   lower(name, [=](Call& call, const Tensor& x, DimsRef sizes) {
     const bool copies = filter < Filter::Linear;
-    decline_unless(is_float(x.dtype()) || (copies && x.dtype() == DType::U8));
-    // Where a size is kept or doubled, some of eager's kernels ignore the scale. These are they.
+    decline_unless(is_float(x.dtype()) || (copies && x.dtype() == DType::U8),
+                   "it interpolates integers");
+    // Where a size is kept or doubled, some of eager's kernels ignore the scale. This is the
+    // condition under which eager picks those kernels.
     const bool sizes_decide = (sizes.size() == 2 && sizes[0] + sizes[1] <= 128) ||
                               (suggests_channels_last(x) && x.size(1) > 3);
     const auto taps = upsampling_taps(call, 2, x, filter, x.shape(), sizes, sizes_decide);
@@ -161,7 +166,7 @@ const Registrar upsampling([] {
 std::vector<Taps> averaging_taps(Value x, DimsRef sizes) {
   std::vector<Taps> all;
   for (const auto [inputs, outputs] : llvm::zip(spatial_sizes(x, sizes.size()), sizes)) {
-    decline_unless(outputs > 0);
+    decline_if_empty({outputs});
     Taps& taps = all.emplace_back(Taps{inputs, outputs});
     if (inputs % outputs == 0 || outputs % inputs == 0) continue;
     const Value output = iota(x.graph(), {outputs, 1}, 0);

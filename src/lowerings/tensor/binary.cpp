@@ -1,7 +1,8 @@
-// Elementwise arithmetic, comparisons and choices among several tensors.
+// Elementwise arithmetic, comparisons and selections on two or more tensors.
 #include <numbers>
 
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -17,7 +18,7 @@ Value times_plus(Value a, Value b, Value c) {
 Value add(Call& call, const Tensor& a, const Tensor& b, Scalar alpha) {
   const Math math(call, Domain::Any, {a, b});
   if (alpha == 1 && math.dtype() != DType::Bool) return math.result(math(a) + math(b));
-  return math.result(times_plus(math(b), widen(checked(alpha, math.dtype())), math(a)));
+  return math.result(times_plus(math(b), widen(checked_scalar(alpha, math.dtype())), math(a)));
 }
 
 Value subtract(Call& call, const Tensor& a, const Tensor& b, Scalar alpha) {
@@ -26,10 +27,10 @@ Value subtract(Call& call, const Tensor& a, const Tensor& b, Scalar alpha) {
                  alpha.dtype() != DType::Bool &&
                  (is_float(math.dtype()) || !is_float(alpha.dtype())));
   if (alpha == 1) return math.result(math(a) - math(b));
-  return math.result(times_plus(math(b), -widen(checked(alpha, math.dtype())), math(a)));
+  return math.result(times_plus(math(b), -widen(checked_scalar(alpha, math.dtype())), math(a)));
 }
 
-// A lone factor or divisor keeps its precision when the other operand is a half.
+// As in eager, a factor or divisor of one element is not first rounded to a 16-bit float.
 Value factor(const Math& math, Value x) {
   return x.elements() == 1 ? convert(x, math_type(math.dtype())) : math(x);
 }
@@ -44,17 +45,19 @@ Value divisor(const Math& math, Value dividend, const Tensor& x) {
   return math(x);
 }
 
-// Whether truncated division, which left `rest`, rounded up.
-Value rounded_up(Value rest, Value b) { return not_equal(rest, 0) & ((rest < 0) ^ (b < 0)); }
+// Whether truncated division, whose remainder is `leftover`, rounded up.
+Value rounded_up(Value leftover, Value b) {
+  return not_equal(leftover, 0) & ((leftover < 0) ^ (b < 0));
+}
 
 Value floor_divide(Value a, Value b) {
-  const Value rest = a % b;
-  const Value excess = convert(rounded_up(rest, b), a.dtype());
+  const Value leftover = a % b;
+  const Value excess = convert(rounded_up(leftover, b), a.dtype());
   if (!is_float(a.dtype())) return a / b - excess;
   // floor(a / b) would be wrong where the quotient rounds up to an integer.
-  const Value near = (a - rest) / b - excess;
-  const Value whole = where(near - floor(near) > 0.5, floor(near) + 1, floor(near));
-  return where(equal(b, 0), a / b, where(equal(near, 0), copy_sign(near, a / b), whole));
+  const Value quotient = (a - leftover) / b - excess;
+  const Value whole = where(quotient - floor(quotient) > 0.5, floor(quotient) + 1, floor(quotient));
+  return where(equal(b, 0), a / b, where(equal(quotient, 0), copy_sign(quotient, a / b), whole));
 }
 
 Value divide(Call& call, const Tensor& a, const Tensor& b, std::optional<std::string_view> mode) {
@@ -68,17 +71,18 @@ Value divide(Call& call, const Tensor& a, const Tensor& b, std::optional<std::st
 Value remainder(Call& call, const Tensor& a, const Tensor& b, bool floored) {
   const Math math(call, Domain::Numbers, {a, b});
   const Value modulus = math(divisor(math, a, b));
-  const Value rest = math(a) % modulus;
-  return math.result(floored ? where(rounded_up(rest, modulus), rest + modulus, rest) : rest);
+  const Value leftover = math(a) % modulus;
+  return math.result(floored ? where(rounded_up(leftover, modulus), leftover + modulus, leftover)
+                             : leftover);
 }
 
 Value integer_power(Value base, Value exponent) {
   const int64_t bits = 8 * size_of(base.dtype());
-  Value result = like(base, 1);
-  Value doubled = base;
+  Value result = constant_like(base, 1);
+  Value squared = base;
   for (int64_t bit = 0; bit < bits; ++bit) {
-    result = where(to_bool(shift_right(exponent, bit) & 1), result * doubled, result);
-    doubled = square(doubled);
+    result = where(to_bool(shift_right(exponent, bit) & 1), result * squared, result);
+    squared = square(squared);
   }
   return where((exponent < 0) & not_equal(abs(base), 1), 0, result);
 }
@@ -103,7 +107,7 @@ Value log_add_exp(Value a, Value b, double log_base) {
   return maximum(a, b) + log1p(exp(gap * -log_base)) / log_base;
 }
 
-// As in eager, the logarithm of a half is rounded to a half.
+// As in eager, the logarithm of a 16-bit float is rounded to that type.
 void lower_times_logarithm(std::string_view name, Value (*logarithm)(Value)) {
   lower(name, [=](Call& call, const Tensor& x, const Tensor& y) {
     const Math math(call, Domain::Reals, {x, y});
@@ -115,7 +119,7 @@ void lower_times_logarithm(std::string_view name, Value (*logarithm)(Value)) {
 Value clamp_between(Call& call, const Tensor& x, const Tensor& low, const Tensor& high) {
   const Math math(call, Domain::Numbers, {x, low, high});
   const auto bound = [&](const Tensor& given) {
-    return given.is_number && given.scalar ? widen(checked(*given.scalar, math.dtype()))
+    return given.is_number && given.scalar ? widen(checked_scalar(*given.scalar, math.dtype()))
                                            : math(given);
   };
   Value result = math(x);
@@ -168,7 +172,7 @@ const Registrar functions([] {
   using enum Domain;
   lower("pow.Tensor_Scalar", [](Call& call, const Tensor& x, const Tensor& exponent) {
     const Math math(call, Numbers, {x, exponent});
-    return math.result(raised_to(math(x), std::get<Scalar>(call.arguments[1])));
+    return math.result(power_by_scalar(math(x), std::get<Scalar>(call.arguments[1])));
   });
   lower_binary("pow.Tensor_Tensor pow.Scalar", Numbers, [](Value base, Value exponent) {
     return is_float(base.dtype()) ? power(base, exponent) : integer_power(base, exponent);
@@ -221,7 +225,7 @@ const Registrar logic([] {
                [](Value x, Value count) { return shift_right(x, count); });
 });
 
-const Registrar choices([] {
+const Registrar selections([] {
   using enum Domain;
   lower_binary("maximum clamp_min.Tensor", Any, [](Value a, Value b) { return maximum(a, b); });
   lower_binary("minimum clamp_max.Tensor", Any, [](Value a, Value b) { return minimum(a, b); });
@@ -238,13 +242,14 @@ const Registrar choices([] {
   lower("where.self", Strides::Elementwise,
         [](Call& call, Value test, const Tensor& a, const Tensor& b) {
           const DType dtype = result_type(call, {a, b});
-          decline_unless(call.out_dtype().value_or(dtype) == dtype);
+          decline_unless_out_is(call, dtype);
           return where(test, convert(a, dtype), convert(b, dtype));
         });
   lower("masked_fill_.Scalar masked_fill_.Tensor", [](Value x, Value mask, const Tensor& fill) {
     decline_unless(fill.rank() == 0);
     return where(broadcast_to(mask, x.shape()),
-                 fill.scalar ? checked(*fill.scalar, x.dtype()) : convert(fill, x.dtype()), x);
+                 fill.scalar ? checked_scalar(*fill.scalar, x.dtype()) : convert(fill, x.dtype()),
+                 x);
   });
 });
 

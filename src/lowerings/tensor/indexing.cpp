@@ -1,12 +1,12 @@
-// Reads and writes at positions that a tensor gives.
-#include "lowerings/common.h"
+// Gathers and scatters: advanced indexing, index_select, index_add, embeddings and the like.
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
 
-bool is_index(Value x) { return x.dtype() == DType::I64 || x.dtype() == DType::I32; }
-
-Value in_range(Value index, int64_t size) {
+Value bounds_checked(Value index, int64_t size) {
   decline_unless(is_index(index) && (size > 0 || index.elements() == 0));
   const Value wide = convert(index, DType::I64);
   check((wide >= 0) & (wide < size));
@@ -14,10 +14,10 @@ Value in_range(Value index, int64_t size) {
 }
 
 // The same where negative indices count from the end.
-Value wrapped(Value index, int64_t size) {
-  decline_unless(is_index(index));
+Value wrapped_index(Value index, int64_t size) {
+  decline_unless(is_index(index), "it indexes with a mask");
   const Value wide = convert(index, DType::I64);
-  return in_range(where(wide < 0, wide + size, wide), size);
+  return bounds_checked(where(wide < 0, wide + size, wide), size);
 }
 
 Value long_only(Value index) {
@@ -29,17 +29,17 @@ Value long_only(Value index) {
 struct Subscript {
   Subscript(Value x, const std::vector<Value>& given) {
     decline_unless(std::ssize(given) <= x.rank());
-    Dims whole;
+    Dims sliced;
     for (const int64_t each : all_dims(x)) {
       const bool indexed = each < std::ssize(given) && given[each];
-      (indexed ? order : whole).push_back(each);
-      if (indexed) indices.push_back(wrapped(given[each], x.size(each)));
+      (indexed ? order : sliced).push_back(each);
+      if (indexed) indices.push_back(wrapped_index(given[each], x.size(each)));
     }
     decline_unless(!order.empty());
     // Indexed dimensions that are neighbours stay in their place. Otherwise they come first.
     const bool adjacent = order.back() - order.front() + 1 == std::ssize(order);
     dim = adjacent ? order.front() : 0;
-    order = adjacent ? all_dims(x) : joined(order, whole);
+    order = adjacent ? all_dims(x) : concat_dims(order, sliced);
   }
 
   Dims inverse_order() const {
@@ -57,7 +57,7 @@ struct Subscript {
 // Applies `write(x, updates, combiner)` in the type that the combiner computes in.
 template <typename Write>
 Value combining(Value x, Value updates, Combiner combiner, const Write& write) {
-  decline_unless(updates.dtype() == x.dtype());
+  decline_unless(updates.dtype() == x.dtype(), "its operands have different element types");
   if (combiner == Combiner::Replace) return write(x, updates, combiner);
   const Math math(Domain::Any, {x});
   return math.result(write(math(x), math(updates), combiner_for(combiner, x.dtype())));
@@ -76,12 +76,13 @@ std::optional<Value> put_under_mask(Value x, const std::vector<Value>& indices, 
   const auto mask = llvm::find_if(indices, is_given);
   if (llvm::count_if(indices, is_given) != 1 || mask->dtype() != DType::Bool) return std::nullopt;
   const int64_t dim = mask - indices.begin();
-  decline_unless(dim + mask->rank() <= x.rank() && value.elements() == 1 && value.rank() <= 1 &&
+  decline_unless(value.elements() == 1 && value.rank() <= 1, "it indexes with a mask");
+  decline_unless(dim + mask->rank() <= x.rank() &&
                  DimsRef(x.shape()).slice(dim, mask->rank()).equals(mask->shape()));
   const Value changed =
       combining(x, reshape(value, {}), accumulate ? Combiner::Add : Combiner::Replace,
-                [](Value old, Value fresh, Combiner how) {
-                  return how == Combiner::Replace ? fresh : pointwise(op_of(how), {old, fresh});
+                [](Value old, Value update, Combiner how) {
+                  return how == Combiner::Replace ? update : pointwise(op_of(how), {old, update});
                 });
   return where(aligned_at(*mask, dim, x.rank()), changed, x);
 }
@@ -103,18 +104,20 @@ const Registrar subscripts([] {
   });
 
   lower("take", [](Call& call, Value x, Value index) {
-    decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
-    return gather(flattened(x), {wrapped(long_only(index), x.elements())});
+    decline_unless_out_is(call, x.dtype());
+    return gather(flattened(x), {wrapped_index(long_only(index), x.elements())});
   });
   lower("put_", [](Value x, Value index, Value source, bool accumulate) {
     decline_unless(index.elements() == source.elements());
-    return reshape(put_along(flattened(x), 0, {wrapped(flattened(long_only(index)), x.elements())},
-                             flattened(source), accumulate ? Combiner::Add : Combiner::Replace),
-                   x.shape());
+    return reshape(
+        put_along(flattened(x), 0, {wrapped_index(flattened(long_only(index)), x.elements())},
+                  flattened(source), accumulate ? Combiner::Add : Combiner::Replace),
+        x.shape());
   });
 
   lower("masked_scatter_", [](Value x, Value mask, Value source) {
-    decline_unless(mask.dtype() == DType::Bool && source.elements() > 0);
+    decline_unless(mask.dtype() == DType::Bool);
+    decline_if_empty(source.shape());
     const Value chosen = broadcast_to(mask, x.shape());
     const Value counts = scan(convert(flattened(chosen), DType::I64), Combiner::Add, 0);
     check(counts <= source.elements());
@@ -129,18 +132,18 @@ Combiner combiner_named(std::string_view name) {
   return name == "amax" ? Combiner::Max : Combiner::Min;
 }
 
-// Where scatter and gather reach: `index` along `dim`, and each element's own place elsewhere.
-std::vector<Value> places(Value x, int64_t dim, Value index) {
+// The indices of torch.gather and torch.scatter: `index` along `dim`, and an iota along the others.
+std::vector<Value> element_indices(Value x, int64_t dim, Value index) {
   dim = wrap_dim(dim, x.rank());
   std::vector<Value> all;
   for (const int64_t each : all_dims(index)) {
-    all.push_back(each == dim ? in_range(index, x.size(dim))
+    all.push_back(each == dim ? bounds_checked(index, x.size(dim))
                               : iota(x.graph(), index.shape(), each));
   }
   return all;
 }
 
-// Writes to fixed positions of any tensor of one shape.
+// A scatter whose indices are fixed, for use on several tensors of the same shape.
 using Writer = std::function<Value(Value into, Value updates, Combiner)>;
 
 Value reduce_into(Value input, Value source, std::string_view name, bool include_self,
@@ -151,39 +154,40 @@ Value reduce_into(Value input, Value source, std::string_view name, bool include
   if (!include_self) x = write(x, identity_of(x.graph(), combiner, x.dtype()), Combiner::Replace);
   x = write(x, math(source), combiner);
   if (name != "mean") return math.result(x);
-  decline_unless(is_float(x.dtype()));
-  const Value counts = write(filled_like(x, include_self), like(x, 1), Combiner::Add);
+  decline_unless(is_float(x.dtype()), "it takes a mean of integers");
+  const Value counts = write(full_like(x, include_self), constant_like(x, 1), Combiner::Add);
   return math.result(x / maximum(counts, 1));
 }
 
 Writer element_writer(Value x, int64_t dim, Value given) {
   if (given.elements() == 0) return [](Value into, Value, Combiner) { return into; };
   const Value index = at_least_1d(given);
-  return
-      [index, all = places(at_least_1d(x), dim, index)](Value into, Value updates, Combiner how) {
-        for (const int64_t each : all_dims(updates))
-          updates = slice(updates, each, 0, index.size(each));
-        return reshape(put_along(at_least_1d(into), 0, all, updates, how), into.shape());
-      };
+  return [index, all = element_indices(at_least_1d(x), dim, index)](Value into, Value updates,
+                                                                    Combiner how) {
+    for (const int64_t each : all_dims(updates))
+      updates = slice(updates, each, 0, index.size(each));
+    return reshape(put_along(at_least_1d(into), 0, all, updates, how), into.shape());
+  };
 }
 
 Writer slice_writer(Value x, int64_t dim, Value index) {
   dim = wrap_dim(dim, x.rank());
-  return [dim, rows = in_range(flattened(index), at_least_1d(x).size(dim))](
+  return [dim, rows = bounds_checked(flattened(index), at_least_1d(x).size(dim))](
              Value into, Value updates, Combiner how) {
     return reshape(put_along(at_least_1d(into), dim, {rows}, updates, how), into.shape());
   };
 }
 
 Value source_for(Value x, const Tensor& source) {
-  return source.is_number && source.scalar ? checked(*source.scalar, x.dtype()) : Value(source);
+  return source.is_number && source.scalar ? checked_scalar(*source.scalar, x.dtype())
+                                           : Value(source);
 }
 
 const Registrar elements([] {
   lower("gather", [](Value x, int64_t dim, Value index) {
     if (index.elements() == 0) return full(x.graph(), {x.dtype(), index.shape()}, 0);
     x = at_least_1d(x);
-    return reshape(gather(x, places(x, dim, at_least_1d(index))), index.shape());
+    return reshape(gather(x, element_indices(x, dim, at_least_1d(index))), index.shape());
   });
   lower("scatter.src scatter.value", [](Value x, int64_t dim, Value index, const Tensor& source) {
     return element_writer(x, dim, index)(x, source_for(x, source), Combiner::Replace);
@@ -203,10 +207,11 @@ const Registrar elements([] {
 
 const Registrar slices([] {
   lower("index_select", [](Call& call, Value x, int64_t dim, Value index) {
-    decline_unless(index.rank() <= 1 && call.out_dtype().value_or(x.dtype()) == x.dtype());
+    decline_unless(index.rank() <= 1);
+    decline_unless_out_is(call, x.dtype());
     dim = wrap_dim(dim, x.rank());
-    if (x.rank() == 0) return gather(flattened(x), {in_range(reshape(index, {}), 1)});
-    return take(x, dim, {in_range(flattened(index), x.size(dim))});
+    if (x.rank() == 0) return gather(flattened(x), {bounds_checked(reshape(index, {}), 1)});
+    return take(x, dim, {bounds_checked(flattened(index), x.size(dim))});
   });
   lower("index_copy", [](Value x, int64_t dim, Value index, Value source) {
     return slice_writer(x, dim, index)(x, source, Combiner::Replace);
@@ -218,14 +223,14 @@ const Registrar slices([] {
   });
   lower("index_reduce", [](Value x, int64_t dim, Value index, Value source, std::string_view name,
                            bool include_self) {
-    decline_unless(x.dtype() != DType::Bool);
+    decline_unless(x.dtype() != DType::Bool, "its lowering does not take bool");
     return reduce_into(x, source, name, include_self, slice_writer(x, dim, index));
   });
   lower("index_fill_.int_Scalar index_fill_.int_Tensor",
         [](Value x, int64_t dim, Value index, const Tensor& fill) {
           decline_unless(index.rank() <= 1 && fill.rank() == 0);
           dim = wrap_dim(dim, x.rank());
-          const Value rows = wrapped(flattened(long_only(index)), at_least_1d(x).size(dim));
+          const Value rows = wrapped_index(flattened(long_only(index)), at_least_1d(x).size(dim));
           const Value value = convert(source_for(x, fill), x.dtype());
           return reshape(put(at_least_1d(x), dim, {rows}, value, Combiner::Replace), x.shape());
         });
@@ -234,7 +239,7 @@ const Registrar slices([] {
 const Registrar embeddings([] {
   lower("embedding", [](Value table, Value index) {
     decline_unless(table.rank() == 2);
-    return gather(table, {in_range(index, table.size(0))});
+    return gather(table, {bounds_checked(index, table.size(0))});
   });
   lower("embedding_dense_backward",
         [](Value grad, Value index, int64_t rows, int64_t padding, bool scale_by_frequency) {
@@ -246,7 +251,7 @@ const Registrar embeddings([] {
                            Combiner::Add);
           };
           if (scale_by_frequency)
-            updates = updates / gather(total_by_row(like(updates, 1), 1), {index});
+            updates = updates / gather(total_by_row(constant_like(updates, 1), 1), {index});
           if (padding >= 0)
             updates = where(unsqueeze(equal(index, padding), index.rank()), 0, updates);
           return math.result(total_by_row(updates, grad.shape().back()));

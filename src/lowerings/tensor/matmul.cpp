@@ -1,29 +1,32 @@
 // Matrix products, convolutions and distances.
 #include "cpu/target/capability.h"
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
 
 using enum Domain;
 
-void leave_to_faster_library(const Call& call, DType dtype, int64_t rows, int64_t columns,
-                             int64_t depth) {
-  decline_unless(!is_half(dtype) || !call.may_fall_back_for_speed ||
-                 cpu::generates_fastest_product(cpu::Target::host(), dtype, rows, columns, depth));
+void decline_if_slower(const Call& call, DType dtype, int64_t rows, int64_t columns,
+                       int64_t depth) {
+  decline_unless(
+      !is_half(dtype) || !call.may_fall_back_for_speed ||
+          cpu::generates_fastest_product(cpu::Target::host(), dtype, rows, columns, depth),
+      "PyTorch's kernel is faster for this type and size on this processor");
 }
 
-void leave_to_faster_library(const Call& call, Value a, Value b) {
+void decline_if_slower(const Call& call, Value a, Value b) {
   if (a.rank() < 2 || b.rank() < 2) return;
-  leave_to_faster_library(call, a.dtype(), a.size(a.rank() - 2), b.shape().back(),
-                          a.shape().back());
+  decline_if_slower(call, a.dtype(), a.size(a.rank() - 2), b.shape().back(), a.shape().back());
 }
 
 // `y` is the convolution's result, or its gradient.
-void leave_to_faster_library(const Call& call, Value y, Value weight, int64_t groups) {
+void decline_if_slower(const Call& call, Value y, Value weight, int64_t groups) {
   if (y.elements() == 0) return;
-  leave_to_faster_library(call, weight.dtype(), y.elements() / y.size(1), weight.size(0) / groups,
-                          weight.elements() / weight.size(0));
+  decline_if_slower(call, weight.dtype(), y.elements() / y.size(1), weight.size(0) / groups,
+                    weight.elements() / weight.size(0));
 }
 
 Value product_of(Value a, Value b) {
@@ -34,8 +37,8 @@ Value product_of(Value a, Value b) {
 
 Value multiply(Call& call, Value a, Value b) {
   const Math math(Numbers, {a, b});
-  decline_unless(call.out_dtype().value_or(a.dtype()) == a.dtype());
-  leave_to_faster_library(call, a, b);
+  decline_unless_out_is(call, a.dtype());
+  decline_if_slower(call, a, b);
   return math.result(product_of(math(a), math(b)));
 }
 
@@ -43,9 +46,9 @@ Value multiply(Call& call, Value a, Value b) {
 void lower_accumulating(std::string_view names, Value (*product)(Value, Value)) {
   lower(names, [=](Call& call, Value x, Value a, Value b, Scalar beta, Scalar alpha) {
     const Math math(Numbers, {x, a, b});
-    decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+    decline_unless_out_is(call, x.dtype());
     decline_unless(is_float(x.dtype()) || (!is_float(beta.dtype()) && !is_float(alpha.dtype())));
-    leave_to_faster_library(call, a, b);
+    decline_if_slower(call, a, b);
     Value result = product(math(a), math(b));
     const Value addend = broadcast_to(math(x), result.shape());
     if (alpha != 1) result = result * math(alpha);
@@ -58,7 +61,7 @@ const Registrar matrices([] {
   lower("mm bmm", multiply);
   lower("dot vdot", [](Call& call, Value a, Value b) {
     decline_unless(a.rank() == 1 && a.type() == b.type());
-    decline_unless(call.out_dtype().value_or(a.dtype()) == a.dtype());
+    decline_unless_out_is(call, a.dtype());
     const Math math(Numbers, {a, b});
     return math.result(sum(math(a) * math(b), {0}));
   });
@@ -78,11 +81,12 @@ ConvSpec conv_spec(Value weight, DimsRef stride, DimsRef padding, DimsRef dilati
                    int64_t groups) {
   decline_unless(weight.rank() >= 3 && weight.rank() <= 5 && weight.elements() > 0 && groups > 0);
   const size_t rank = weight.rank() - 2;
-  return {one_each(stride, rank), one_each(padding, rank), one_each(dilation, rank), groups};
+  return {per_dimension(stride, rank), per_dimension(padding, rank), per_dimension(dilation, rank),
+          groups};
 }
 
 Dims transposed_shape(Value x, Value weight, const ConvSpec& spec, DimsRef output_padding) {
-  const Dims extra = one_each(output_padding, spec.stride.size());
+  const Dims extra = per_dimension(output_padding, spec.stride.size());
   Dims shape{x.size(0), weight.size(1) * spec.groups};
   for (int dim = 0; dim + 2 < x.rank(); ++dim) {
     shape.push_back((x.size(dim + 2) - 1) * spec.stride[dim] - 2 * spec.padding[dim] +
@@ -107,7 +111,7 @@ const Registrar convolutions([] {
     Value y = transposed ? conv_input_grad(math(x), math(weight),
                                            transposed_shape(x, weight, spec, output_padding), spec)
                          : conv(math(x), math(weight), spec);
-    leave_to_faster_library(call, y, weight, groups);
+    decline_if_slower(call, y, weight, groups);
     if (bias) {
       decline_unless(bias.shape() == Dims{y.size(1)});
       y = y + aligned_at(math(bias), 1, y.rank());
@@ -123,7 +127,7 @@ const Registrar convolutions([] {
           const Math math(Floats, {grad, x, weight});
           const ConvSpec spec = conv_spec(weight, stride, padding, dilation, groups);
           decline_unless(grad.rank() == weight.rank());
-          leave_to_faster_library(call, grad, weight, groups);
+          decline_if_slower(call, grad, weight, groups);
           const Value dy = math(grad);
           std::array<Value, 3> grads;
           if (wanted[0] != 0) {
@@ -137,7 +141,7 @@ const Registrar convolutions([] {
                                   : conv_weight_grad(dy, math(x), weight.shape(), spec);
             follow_channels_last(call, 1, x, weight);
           }
-          if (wanted[2] != 0) grads[2] = sum(dy, joined({0}, dims_between(2, dy.rank())));
+          if (wanted[2] != 0) grads[2] = sum(dy, concat_dims({0}, dims_between(2, dy.rank())));
           for (Value& each : grads) each = math.result(each);
           return grads;
         });
@@ -146,13 +150,13 @@ const Registrar convolutions([] {
 // [..., rows of a, rows of b, columns]
 Value differences(Value a, Value b) {
   decline_unless(a.rank() >= 2 && b.rank() >= 2 && a.shape().back() == b.shape().back());
-  decline_unless(!is_half(a.dtype()));
+  decline_unless(!is_half(a.dtype()), "its lowering does not take 16-bit floats");
   return unsqueeze(a, a.rank() - 1) - unsqueeze(b, b.rank() - 2);
 }
 
 // The derivative of a p-norm, which came to `distance`, by one of its elements.
 Value norm_slope(Value x, Value distance, double p) {
-  if (p == 0) return filled_like(x, 0);
+  if (p == 0) return full_like(x, 0);
   if (p == 1) return sign(x);
   if (p == kInfinity) return where(equal(abs(x), distance), sign(x), 0);
   const Value scale = where(equal(distance, 0), 0, p == 2 ? 1 / distance : power(distance, 1 - p));

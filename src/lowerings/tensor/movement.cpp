@@ -1,5 +1,6 @@
 // Operations that rearrange elements in a fixed pattern.
-#include "lowerings/common.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -22,11 +23,13 @@ Value shuffled(Value x, DimsRef parts, DimsRef order, DimsRef merged) {
   const Dims batch(DimsRef(x.shape()).drop_back(3));
   Dims whole_order = dims_between(0, std::ssize(batch));
   for (const int64_t dim : order) whole_order.push_back(std::ssize(batch) + dim);
-  return reshape(permute(reshape(x, joined(batch, parts)), whole_order), joined(batch, merged));
+  return reshape(permute(reshape(x, concat_dims(batch, parts)), whole_order),
+                 concat_dims(batch, merged));
 }
 
 std::array<int64_t, 3> image_shape(Value x, int64_t factor) {
-  decline_unless(x.rank() >= 3 && x.elements() > 0 && factor > 0 && factor < (1 << 16));
+  decline_if_empty(x.shape());
+  decline_unless(x.rank() >= 3 && factor > 0 && factor < (1 << 16));
   return {x.size(x.rank() - 3), x.size(x.rank() - 2), x.size(x.rank() - 1)};
 }
 
@@ -35,7 +38,7 @@ const Registrar joining([] {
     const DType dtype = result_type(call, tensors);
     std::vector<Value> parts;
     for (const Tensor& tensor : tensors) {
-      // An empty vector may stand beside tensors of any shape.
+      // Eager skips a tensor of shape [0], whatever the shapes of the others.
       if (tensor.shape() != Dims{0}) parts.push_back(convert(tensor, dtype));
     }
     if (parts.empty()) return full(call.graph, {dtype, {0}}, 0);
@@ -44,7 +47,7 @@ const Registrar joining([] {
 
   lower("repeat", [](Value x, DimsRef repeats) {
     decline_unless(std::ssize(repeats) >= x.rank());
-    const Dims sizes = joined(Dims(repeats.size() - x.rank(), 1), x.shape());
+    const Dims sizes = concat_dims(Dims(repeats.size() - x.rank(), 1), x.shape());
     Dims spaced;
     Dims tiled;
     Dims merged;
@@ -65,7 +68,8 @@ const Registrar reordering([] {
   lower("roll", Strides::MemoryFormat, [](Value x, DimsRef shifts, DimsRef dims) {
     if (dims.empty() && shifts.size() == 1)
       return reshape(rolled(flattened(x), 0, shifts[0]), x.shape());
-    decline_unless(x.rank() > 0 && !dims.empty() && shifts.size() == dims.size());
+    decline_unless(x.rank() > 0, "the input is 0-dim");
+    decline_unless(!dims.empty() && shifts.size() == dims.size());
     for (const auto [dim, shift] : llvm::zip(dims, shifts))
       x = rolled(x, wrap_dim(dim, x.rank()), shift);
     return x;

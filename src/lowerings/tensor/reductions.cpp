@@ -1,5 +1,7 @@
-// Sums, extremes, moments, norms, running totals and softmax.
-#include "lowerings/common.h"
+// Sums, products, max and min, variances, norms, cumulative sums and softmax.
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -8,9 +10,10 @@ using enum Domain;
 using OptionalDims = std::optional<Dims>;
 using OptionalType = std::optional<DType>;
 
-// Takes x to the type in which eager totals it, and then to the type for arithmetic on that.
-struct Totalling {
-  Totalling(Call& call, Value x, OptionalType requested) {
+// A sum or a product. x is converted to the result's type first, as in eager, and then to the type
+// that arithmetic on that is done in.
+struct Accumulation {
+  Accumulation(Call& call, Value x, OptionalType requested) {
     const DType natural = is_float(x.dtype()) ? x.dtype() : DType::I64;
     dtype = call.out_dtype().value_or(requested.value_or(natural));
     decline_unless(dtype == requested.value_or(dtype));
@@ -24,7 +27,7 @@ struct Totalling {
   }
 
   Value scanned(Combiner combiner, int64_t dim) const {
-    decline_unless(dtype != DType::Bool);
+    decline_unless(dtype != DType::Bool, "its lowering does not take bool");
     if (terms.rank() == 0) return convert(terms, dtype);
     const Value wide = dtype == DType::F32 ? convert(terms, DType::F64) : terms;
     return convert(scan(wide, combiner, wrap_dim(dim, terms.rank())), dtype);
@@ -34,25 +37,29 @@ struct Totalling {
   Value terms;
 };
 
-// For operations that have no answer for no elements, and whose out= tensor must not convert.
-Value extreme(Call& call, Value x, Combiner combiner, const OptionalDims& named, bool keep_dims) {
+// The max or the min, which is not defined over no elements.
+Value extreme(Call& call, Value x, Combiner combiner, const OptionalDims& given_dims,
+              bool keep_dims) {
   const Math math(Any, {x});
-  const Dims dims = reduced_dims(x, named);
-  decline_unless(elements_along(x, dims) > 0 && call.out_dtype().value_or(x.dtype()) == x.dtype());
+  const Dims dims = reduced_dims(x, given_dims);
+  decline_unless(elements_along(x, dims) > 0);
+  decline_unless_out_is(call, x.dtype());
   return math.result(reduce(math(x), combiner, dims, keep_dims));
 }
 
-// The first place along `dim` that holds the extreme, or a NaN.
-Value position_of(Value input, Combiner combiner, int64_t dim, bool keep_dims) {
+// The first index along `dim` that holds the max or the min, or a NaN.
+Value arg_extreme(Value input, Combiner combiner, int64_t dim, bool keep_dims) {
   const Value x = Math(Any, {input})(input);
   if (x.rank() == 0) return constant(x.graph(), DType::I64, 0);
   dim = wrap_dim(dim, x.rank());
   decline_unless(x.size(dim) > 0);
   Value found = equal(x, reduce(x, combiner, {dim}, true));
   if (is_float(x.dtype())) found = found | is_nan(x);
-  const DType counter = x.size(dim) < std::numeric_limits<int32_t>::max() ? DType::I32 : DType::I64;
-  const Value places = where(found, iota(x.graph(), x.shape(), dim, counter), x.size(dim) - 1);
-  return convert(reduce(places, Combiner::Min, {dim}, keep_dims), DType::I64);
+  const DType index_dtype =
+      x.size(dim) < std::numeric_limits<int32_t>::max() ? DType::I32 : DType::I64;
+  const Value positions =
+      where(found, iota(x.graph(), x.shape(), dim, index_dtype), x.size(dim) - 1);
+  return convert(reduce(positions, Combiner::Min, {dim}, keep_dims), DType::I64);
 }
 
 void lower_extremes(const std::string& name, Combiner combiner) {
@@ -62,38 +69,40 @@ void lower_extremes(const std::string& name, Combiner combiner) {
   });
   lower(name + ".dim", [=](Call& call, Value x, int64_t dim, bool keep_dims) {
     return std::array{extreme(call, x, combiner, Dims{dim}, keep_dims),
-                      position_of(x, combiner, dim, keep_dims)};
+                      arg_extreme(x, combiner, dim, keep_dims)};
   });
   lower("arg" + name, [=](Value x, std::optional<int64_t> dim, bool keep_dims) {
     decline_unless(x.dtype() != DType::Bool);
-    if (dim) return position_of(x, combiner, *dim, keep_dims);
-    return reshape(position_of(flattened(x), combiner, 0, false),
+    if (dim) return arg_extreme(x, combiner, *dim, keep_dims);
+    return reshape(arg_extreme(flattened(x), combiner, 0, false),
                    Dims(keep_dims ? x.rank() : 0, 1));
   });
 }
 
-void lower_quantifier(const std::string& name, Combiner combiner) {
-  const auto holds = [=](Value x, const OptionalDims& named, bool keep_dims) {
-    const Dims dims = named && named->empty() ? Dims{} : reduced_dims(x, named);
+void lower_any_or_all(const std::string& name, Combiner combiner) {
+  const auto reduce_bools = [=](Value x, const OptionalDims& given_dims, bool keep_dims) {
+    const Dims dims = given_dims && given_dims->empty() ? Dims{} : reduced_dims(x, given_dims);
     const Value result = reduce(to_bool(x), combiner, dims, keep_dims);
     return x.dtype() == DType::U8 ? convert(result, DType::U8) : result;
   };
-  lower(name, [=](Value x) { return holds(x, {}, false); });
-  lower(name + ".dim", [=](Value x, int64_t dim, bool keep) { return holds(x, Dims{dim}, keep); });
-  lower(name + ".dims", holds);
+  lower(name, [=](Value x) { return reduce_bools(x, {}, false); });
+  lower(name + ".dim",
+        [=](Value x, int64_t dim, bool keep) { return reduce_bools(x, Dims{dim}, keep); });
+  lower(name + ".dims", reduce_bools);
 }
 
 // The variance or standard deviation, and the mean.
-std::array<Value, 2> moments(Value input, const OptionalDims& named,
-                             std::optional<double> correction, bool keep_dims, bool root) {
+std::array<Value, 2> moments(Value input, const OptionalDims& given_dims,
+                             std::optional<double> correction, bool keep_dims, bool is_std) {
   const Math math(Floats, {input});
   const Value x = math(input);
-  const Dims dims = reduced_dims(x, named);
-  const double freedom = static_cast<double>(elements_along(x, dims)) - correction.value_or(1);
-  decline_unless(freedom > 0);  // eager warns
+  const Dims dims = reduced_dims(x, given_dims);
+  const double degrees_of_freedom =
+      static_cast<double>(elements_along(x, dims)) - correction.value_or(1);
+  decline_unless(degrees_of_freedom > 0, "it has no degrees of freedom, of which eager warns");
   const Value center = mean(x, dims, true);
-  const Value variance = sum(square(x - center), dims, keep_dims) / freedom;
-  return {math.result(root ? sqrt(variance) : variance),
+  const Value variance = sum(square(x - center), dims, keep_dims) / degrees_of_freedom;
+  return {math.result(is_std ? sqrt(variance) : variance),
           math.result(reshape(center, variance.shape()))};
 }
 
@@ -103,32 +112,32 @@ Value norm(Value x, double p, const OptionalDims& dims, bool keep_dims, Optional
   return math.result(vector_norm(math(converted), p, reduced_dims(x, dims), keep_dims));
 }
 
-Value below_maximum(Value x, DimsRef dims) { return x - reduce(x, Combiner::Max, dims, true); }
+Value minus_max(Value x, DimsRef dims) { return x - reduce(x, Combiner::Max, dims, true); }
 
 Value softmax(Value x, DimsRef dims) {
-  const Value weights = exp(below_maximum(x, dims));
+  const Value weights = exp(minus_max(x, dims));
   return weights * (1 / sum(weights, dims, true));
 }
 
-const Registrar totals([] {
+const Registrar sums_and_products([] {
   lower("sum.dim_IntList",
         [](Call& call, Value x, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
-          return Totalling(call, x, dtype).reduced(Combiner::Add, dims, keep_dims);
+          return Accumulation(call, x, dtype).reduced(Combiner::Add, dims, keep_dims);
         });
   lower("nansum",
         [](Call& call, Value x, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
-          const Value known = where(is_nan(widen(x)), 0, x);
-          return Totalling(call, known, dtype).reduced(Combiner::Add, dims, keep_dims);
+          const Value without_nans = where(is_nan(widen(x)), 0, x);
+          return Accumulation(call, without_nans, dtype).reduced(Combiner::Add, dims, keep_dims);
         });
   lower("prod", [](Call& call, Value x, OptionalType dtype) {
-    return Totalling(call, x, dtype).reduced(Combiner::Mul, {}, false);
+    return Accumulation(call, x, dtype).reduced(Combiner::Mul, {}, false);
   });
   lower("prod.dim_int", [](Call& call, Value x, int64_t dim, bool keep_dims, OptionalType dtype) {
-    return Totalling(call, x, dtype).reduced(Combiner::Mul, Dims{dim}, keep_dims);
+    return Accumulation(call, x, dtype).reduced(Combiner::Mul, Dims{dim}, keep_dims);
   });
   lower("mean.dim", [](Call& call, Value x, const OptionalDims& dims, bool keep_dims,
                        OptionalType requested) {
-    const DType dtype = Totalling(call, x, requested).dtype;
+    const DType dtype = Accumulation(call, x, requested).dtype;
     decline_unless(is_float(dtype));
     return convert(mean(convert(x, math_type(dtype)), reduced_dims(x, dims), keep_dims), dtype);
   });
@@ -138,14 +147,14 @@ const Registrar totals([] {
   lower("trace", [](Call& call, Value x) {
     decline_unless(x.rank() == 2 && x.dtype() != DType::Bool && !is_half(x.dtype()));
     const Value diagonal = view(x, {{std::min(x.size(0), x.size(1))}, {x.size(1) + 1}});
-    return Totalling(call, diagonal, {}).reduced(Combiner::Add, {}, false);
+    return Accumulation(call, diagonal, {}).reduced(Combiner::Add, {}, false);
   });
 
   lower("cumsum", [](Call& call, Value x, int64_t dim, OptionalType dtype) {
-    return Totalling(call, x, dtype).scanned(Combiner::Add, dim);
+    return Accumulation(call, x, dtype).scanned(Combiner::Add, dim);
   });
   lower("cumprod", [](Call& call, Value x, int64_t dim, OptionalType dtype) {
-    return Totalling(call, x, dtype).scanned(Combiner::Mul, dim);
+    return Accumulation(call, x, dtype).scanned(Combiner::Mul, dim);
   });
 });
 
@@ -157,21 +166,21 @@ const Registrar extremes([] {
     return std::array{extreme(call, x, Combiner::Min, dims, keep_dims),
                       extreme(call, x, Combiner::Max, dims, keep_dims)};
   });
-  lower_quantifier("any", Combiner::Max);
-  lower_quantifier("all", Combiner::Min);
+  lower_any_or_all("any", Combiner::Max);
+  lower_any_or_all("all", Combiner::Min);
 });
 
-const Registrar spreads([] {
-  for (const bool root : {false, true}) {
-    const std::string name = root ? "std" : "var";
+const Registrar moments_and_norms([] {
+  for (const bool is_std : {false, true}) {
+    const std::string name = is_std ? "std" : "var";
     lower(name + ".correction", [=](Call& call, Value x, const OptionalDims& dims,
                                     std::optional<double> correction, bool keep_dims) {
-      decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
-      return moments(x, dims, correction, keep_dims, root)[0];
+      decline_unless_out_is(call, x.dtype());
+      return moments(x, dims, correction, keep_dims, is_std)[0];
     });
     lower(name + "_mean.correction",
           [=](Value x, const OptionalDims& dims, std::optional<double> correction, bool keep_dims) {
-            return moments(x, dims, correction, keep_dims, root);
+            return moments(x, dims, correction, keep_dims, is_std);
           });
   }
 
@@ -196,7 +205,7 @@ const Registrar softmaxes([] {
     decline_unless(!half_to_float);
     const Math math(Floats, {x});
     const Dims dims = reduced_dims(x, Dims{dim});
-    const Value shifted = below_maximum(math(x), dims);
+    const Value shifted = minus_max(math(x), dims);
     return math.result(shifted - log(sum(exp(shifted), dims, true)));
   });
   lower("_softmax_backward_data", [](Value grad, Value y, int64_t dim) {

@@ -2,7 +2,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "lowerings/common.h"
+#include "lowerings/arithmetic.h"
+#include "lowerings/promotion.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -25,7 +26,7 @@ Value half_exp(Value x) {
   return 0.5 * root * root;
 }
 
-Value other_leg(Value x) { return sqrt((1 - x) * (1 + x)); }
+Value sqrt_one_minus_square(Value x) { return sqrt((1 - x) * (1 + x)); }
 
 template <Op kRounding>
 Value rounded(Value x) {
@@ -33,7 +34,7 @@ Value rounded(Value x) {
 }
 
 Value is_infinity(Value x, double infinity) {
-  return is_float(x.dtype()) ? equal(x, infinity) : filled_like(to_bool(x), 0);
+  return is_float(x.dtype()) ? equal(x, infinity) : full_like(to_bool(x), 0);
 }
 
 const Registrar exponentials([] {
@@ -58,8 +59,8 @@ const Registrar trigonometry([] {
   lower_unary("sin", Reals, sin);
   lower_unary("cos", Reals, cos);
   lower_unary("tan", Reals, tan);
-  lower_unary("asin", Reals, [](Value x) { return arctan2(x, other_leg(x)); });
-  lower_unary("acos", Reals, [](Value x) { return arctan2(other_leg(x), x); });
+  lower_unary("asin", Reals, [](Value x) { return arctan2(x, sqrt_one_minus_square(x)); });
+  lower_unary("acos", Reals, [](Value x) { return arctan2(sqrt_one_minus_square(x), x); });
   lower_unary("atan", Reals, [](Value x) { return arctan2(x, 1); });
   lower_unary("sinc", Reals, [](Value x) {
     const Value angle = x * std::numbers::pi;
@@ -68,17 +69,19 @@ const Registrar trigonometry([] {
 
   lower_unary("tanh", Reals, tanh);
   lower_unary("sinh", Reals, [](Value x) {
-    const Value grown = expm1(abs(x));
-    return copy_sign(where(abs(x) > 80, half_exp(abs(x)), 0.5 * (grown + grown / (grown + 1))), x);
+    const Value exponential = expm1(abs(x));
+    return copy_sign(
+        where(abs(x) > 80, half_exp(abs(x)), 0.5 * (exponential + exponential / (exponential + 1))),
+        x);
   });
   lower_unary("cosh", Reals, [](Value x) {
-    const Value grown = exp(abs(x));
-    return where(abs(x) > 80, half_exp(abs(x)), 0.5 * grown + 0.5 / grown);
+    const Value exponential = exp(abs(x));
+    return where(abs(x) > 80, half_exp(abs(x)), 0.5 * exponential + 0.5 / exponential);
   });
   lower_unary("asinh", Reals, [](Value x) {
-    const Value size = abs(x);
-    const Value excess = size + square(x) / (1 + sqrt(1 + square(x)));
-    return copy_sign(where(size > kHuge, log(size) + ln2, log1p(excess)), x);
+    const Value magnitude = abs(x);
+    const Value excess = magnitude + square(x) / (1 + sqrt(1 + square(x)));
+    return copy_sign(where(magnitude > kHuge, log(magnitude) + ln2, log1p(excess)), x);
   });
   lower_unary("acosh", Reals, [](Value x) {
     const Value excess = x - 1 + sqrt(x - 1) * sqrt(x + 1);
@@ -92,7 +95,7 @@ const Registrar signs_and_rounding([] {
   using enum Domain;
   lower_unary("neg", Numbers, [](Value x) { return -x; });
   lower("abs", Strides::Elementwise, [](Call& call, Value x) {
-    decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+    decline_unless_out_is(call, x.dtype());
     const Math math(Numbers, {x});
     return math.result(abs(math(x)));
   });
@@ -123,12 +126,12 @@ const Registrar non_finite([] {
   using Replacement = std::optional<Scalar>;
   lower("nan_to_num", Strides::Preserve,
         [](Call& call, Value x, Replacement nan, Replacement highest, Replacement lowest) {
-          decline_unless(call.out_dtype().value_or(x.dtype()) == x.dtype());
+          decline_unless_out_is(call, x.dtype());
           if (!is_float(x.dtype())) return x;
           const auto chosen = [&](Replacement given, double otherwise) {
-            return given ? given->as(x.dtype()) : like(x, otherwise);
+            return given ? given->as(x.dtype()) : constant_like(x, otherwise);
           };
-          const double limit = greatest_finite(x.dtype());
+          const double limit = max_finite(x.dtype());
           Value result = where(is_nan(widen(x)), chosen(nan, 0), x);
           result = where(equal(widen(x), kInfinity), chosen(highest, limit), result);
           return where(equal(widen(x), -kInfinity), chosen(lowest, -limit), result);
