@@ -73,7 +73,7 @@ def is_right(figures: Figures, workload: Workload) -> bool:
 
 
 def measure(name: str, engines: list[str], turns: int) -> dict[str, Figures]:
-    """`engines` starts with eager, the reference. A baseline that fails is reported and left out."""
+    """`engines` starts with eager, the reference. A baseline that fails is reported and skipped."""
     workload = WORKLOADS[name]
     running: dict[str, Remote] = {}
     figures: dict[str, Figures] = {}
