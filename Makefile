@@ -63,11 +63,12 @@ test-debug: setup-test ## Check that a Debug build prints tensors and trains
 test-package: setup-build ## Install a wheel, and the last commit by its URL, in new environments
 	scripts/test_package.sh
 
-lint: setup-lint ## Run clang-format, ruff, mypy and clang-tidy
+lint: setup-lint ## Run clang-format, ruff, mypy, the check of the layers and clang-tidy
 	$(call sources,'*.h' '*.cpp') | xargs $(CLANG_FORMAT) --dry-run --Werror
 	$(RUN) -m ruff format --check --quiet
 	$(RUN) -m ruff check --quiet
 	$(RUN) -m mypy
+	$(RUN) scripts/check_layers.py
 	@$(CONFIGURE) -B $(BUILD)
 	$(call sources,'*.cpp') | xargs $(RUN) scripts/tidy.py $(CLANG_TIDY) $(BUILD) $(JOBS)
 
