@@ -1,9 +1,13 @@
 """What the device's tests share."""
 
+import atexit
+import functools
 import importlib
+import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -14,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 import quickmatch
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join(str(ROOT / part) for part in ("python", "compat"))
 
 
 def on_host(values):
@@ -43,16 +48,36 @@ def graphs_run():
     return count("CachedCompile") + count("UncachedCompile")
 
 
-def run_script(source, timeout=120, **environment):
-    path = os.pathsep.join(str(ROOT / part) for part in ("python", "compat"))
-    return subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source)],
-        env={**os.environ, "PYTHONPATH": path, **environment},
-        capture_output=True,
+@functools.cache
+def _script_server():
+    server = subprocess.Popen(
+        [sys.executable, "-P", ROOT / "tests/script_server.py"],
+        env={**os.environ, "PYTHONPATH": PYTHONPATH},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         text=True,
-        timeout=timeout,
-        check=False,
     )
+    atexit.register(server.communicate)
+    return server
+
+
+def run_script(source, timeout=120, fresh=False, **variables):
+    """Runs Python source in a new process, in which torch has already been imported.
+
+    Pass `fresh` for a script that must not have torch, or for variables that torch reads on import.
+    """
+    source = textwrap.dedent(source)
+    environment = {**os.environ, "PYTHONPATH": PYTHONPATH, **variables}
+    if fresh:
+        options = {"env": environment, "timeout": timeout, "capture_output": True, "text": True}
+        return subprocess.run([sys.executable, "-c", source], check=False, **options)
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        request = {"source": source, "environment": environment, "timeout": timeout}
+        server = _script_server()
+        request["outputs"] = [stdout.name, stderr.name]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        status = int(server.stdout.readline())
+        return subprocess.CompletedProcess(source, status, stdout.read(), stderr.read())
 
 
 def script_output(source, **options):

@@ -138,7 +138,7 @@ def test_the_documented_loader_needs_only_jax():
 path, inputs = pathlib.Path({str(SAMPLE)!r}), [numpy.float32([[2, 1]])]
 {loader}
 print(results[0].tolist(), "torch" in sys.modules)"""
-    assert script_output(source, JAX_PLATFORMS="cpu") == "[[4.5, 0.0]] False"
+    assert script_output(source, fresh=True, JAX_PLATFORMS="cpu") == "[[4.5, 0.0]] False"
 
 
 def test_an_exported_program_becomes_a_callable_with_stablehlo(tmp_path):

@@ -92,7 +92,7 @@ def test_a_forked_child_infers_and_trains_while_its_parent_is_busy():
             print(os.waitpid(child, 0)[1], end="")
         stop.set()
     """
-    assert script_output(source, OMP_NUM_THREADS="2") == "00000"
+    assert script_output(source, fresh=True, OMP_NUM_THREADS="2") == "00000"
 
 
 def test_ctrl_c_stops_a_long_graph_and_loses_nothing():

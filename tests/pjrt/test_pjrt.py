@@ -15,7 +15,7 @@ import torch
 from quickmatch import backends
 from quickmatch.distributed import ZeroOptimizer
 from ranks import Classifier, assert_same_weights, run_ranks, train, train_eagerly
-from support import ROOT, script_output
+from support import PYTHONPATH, ROOT, script_output
 
 
 def plugin_path():
@@ -34,11 +34,10 @@ def plugin(monkeypatch):
 
 
 def run_module(*arguments):
-    path = os.pathsep.join(str(ROOT / part) for part in ("python", "compat"))
     finished = subprocess.run(
         [sys.executable, "-m", *arguments],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": path},
+        env={**os.environ, "PYTHONPATH": PYTHONPATH},
         capture_output=True,
         text=True,
         check=False,
