@@ -108,7 +108,7 @@ def test_compile_is_a_wrapper_a_decorator_and_a_context_manager():
         (lambda x: x.unique(), "aten::_unique2"),
     ],
 )
-def test_a_full_graph_refuses_to_be_cut_and_loses_nothing(cut, cause):
+def test_a_full_graph_refuses_a_graph_break_and_loses_nothing(cut, cause):
     x = torch.zeros(13).to("xla")
     for _ in range(2):
         with pytest.raises(RuntimeError, match=cause), torch_xla.compile(full_graph=True):
@@ -232,7 +232,7 @@ def test_memory_info_counts_tensors_with_values():
 @pytest.mark.parametrize(
     ("name", "options"), [("SGD", {"momentum": 0.9}), ("Adam", {}), ("AdamW", {"amsgrad": True})]
 )
-def test_syncfree_optimizers_skip_a_step_without_a_cut(name, options):
+def test_syncfree_optimizers_skip_a_step_without_a_graph_break(name, options):
     expected = nn.Parameter(torch.ones(3))
     reference = getattr(torch.optim, name)([expected], lr=0.1, **options)
     weight = nn.Parameter(torch.ones(3).to("xla"))

@@ -188,7 +188,7 @@ def test_a_bad_index_in_a_replay_raises_eagers_error_and_costs_no_weights():
 
 
 @on_both
-def test_library_calls_and_operators_that_must_first_run_are_replayed(device):
+def test_fallbacks_and_operators_that_must_first_run_are_replayed(device):
     def function(table, indices, offsets):
         return torch.fft.rfft(F.embedding_bag(indices, table, offsets)).abs()
 
@@ -252,7 +252,7 @@ def test_freezing_is_opt_in():
     assert old() is None
 
 
-def test_inference_mode_with_frozen_convolutions():
+def test_inference_mode_with_prepacked_convolutions():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten()).eval()
     x = torch.randn(2, 3, 8, 8).to(memory_format=torch.channels_last)
     call, before = compiled(model, options={"freezing": True}), graphs_run()

@@ -106,7 +106,7 @@ def test_graphs_that_differ_only_in_aliasing_are_kept_apart():
     assert_as_eager(program)
 
 
-def test_a_host_read_runs_the_whole_tape_once():
+def test_a_host_read_runs_all_pending_operations_once():
     x = torch.ones(3).to("xla")
     first, second = x + 1, x + 2
     quickmatch.metrics.clear()
@@ -114,7 +114,7 @@ def test_a_host_read_runs_the_whole_tape_once():
     assert (first.tolist(), second.tolist(), graphs_run()) == ([2, 2, 2], [3, 3, 3], 1)
 
 
-def test_a_tape_does_not_hold_uploads_without_bound():
+def test_pending_operations_do_not_hold_uploads_without_bound():
     batch, total = torch.ones(4 << 20), torch.zeros((), device="xla")
     quickmatch.metrics.clear()
     for _ in range(40):

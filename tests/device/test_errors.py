@@ -31,9 +31,7 @@ AT_THE_CALL = {
     "float index": lambda d: F.embedding(ones(d, 2), ones(d, 4, 3)),
     "copy shapes": lambda d: ones(d, 2, 3).copy_(ones(d, 4)),
     "copy from the host": lambda d: torch.empty(2, 3, device=d).copy_(torch.ones(4)),
-    "library call": lambda d: torch.linalg.solve_triangular(
-        ones(d, 2, 3), ones(d, 2, 2), upper=True
-    ),
+    "fallback": lambda d: torch.linalg.solve_triangular(ones(d, 2, 3), ones(d, 2, 2), upper=True),
     "shared elements": lambda d: ones(d, 3).expand(2, 3).mul_(2),
     "shared elements of out": lambda d: torch.neg(ones(d, 5), out=ones(d, 1).expand(3)),
     "partial overlap": lambda d: (x := ones(d, 6))[1:].add_(x[:-1]),
@@ -140,7 +138,7 @@ def test_a_bad_label_never_reaches_the_weights(good_steps, options):
     assert model.weight.isfinite().all() and not torch.equal(model.weight.cpu(), weight)
 
 
-def test_a_library_call_fails_at_the_flush_like_a_check():
+def test_a_fallback_fails_at_the_flush_like_a_check():
     weight = torch.zeros(2).to("xla")
     values = torch.ones(3, dtype=torch.complex64).to("xla")
     assert values.gather(0, torch.tensor([1], device="xla")).item() == 1

@@ -7,7 +7,7 @@ import quickmatch
 from support import assert_as_eager, graphs_run, run_script, script_output
 
 
-def test_a_library_call_does_not_cut_the_graph_and_is_counted():
+def test_a_fallback_does_not_break_the_graph_and_is_counted():
     x = torch.randn(3, 8).to("xla")
     quickmatch.metrics.clear()
     result = (torch.fft.rfft(x * 2).abs().sort().values + 1).cpu()
@@ -126,7 +126,7 @@ def test_a_custom_operator_may_be_defined_again():
             assert torch.ops.quickmatch_scoped.repeat(x).tolist() == [1] * factor
 
 
-def test_the_strict_mode_refuses_library_calls_by_name():
+def test_the_strict_mode_refuses_fallbacks_by_name():
     x = torch.ones(4, device="xla")
     with quickmatch.mode("strict"):
         assert (x + 1).sum().item() == 8

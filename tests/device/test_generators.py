@@ -1,4 +1,4 @@
-"""Seeds and generators decide the device's random numbers, however graphs are cut."""
+"""Seeds and generators decide the device's random numbers, whatever the graph breaks."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Each thread has its own tape and its own errors, and tensors pass freely between threads."""
+"""Each thread has its own pending operations and errors, and tensors pass between threads."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

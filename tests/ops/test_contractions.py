@@ -1,4 +1,4 @@
-"""Products, convolutions and attention at sizes that need tiles, packing, carries and threads."""
+"""Matmuls, convolutions and attention at sizes that need tiles, packing, carries and threads."""
 
 import random
 
@@ -157,7 +157,7 @@ def test_attention(seed):
         (lambda: torch.nn.Conv2d(48, 48, 3), (48, 12, 12)),
     ],
 )
-def test_frozen_weights_follow_every_kind_of_write(layer, shape):
+def test_prepacked_weights_follow_every_kind_of_write(layer, shape):
     host, device, x = layer(), layer().to("xla"), torch.randn(shape)
     writes = [
         lambda m: m.load_state_dict(host.state_dict()),

@@ -1,4 +1,4 @@
-"""A large product of which only a small view is kept, such as the last token's logits."""
+"""A large matmul of which only a small view is kept, such as the last token's logits."""
 
 import threading
 
@@ -53,7 +53,7 @@ AFTERWARDS = {
     "a write to the view": lambda whole, last, weight: (last.mul_(2), whole),
     "a write to the rest": lambda whole, last, weight: (whole[:, 0].zero_(), last + 1, whole),
     "new weights": lambda whole, last, weight: (weight.mul_(3).sum().item(), whole),
-    "a library call": lambda whole, last, weight: last.sort().values,
+    "a fallback": lambda whole, last, weight: last.sort().values,
     "one element": lambda whole, last, weight: last[1, 5].item(),
     "another thread": lambda whole, last, weight: on_a_thread(lambda: (last.cpu(), whole.cpu())),
 }

@@ -46,7 +46,7 @@ def test_training_compiles_once_and_leaves_the_weights_where_they_are():
     assert count("PluginCompile") == count("PluginRetype") == count("PluginHostCall") == 0
 
 
-def test_a_library_call_runs_on_the_host_and_is_counted():
+def test_a_fallback_runs_on_the_host_and_is_counted():
     quickmatch.metrics.clear()
     assert_as_eager(lambda device: torch.linalg.inv(torch.randn(3, 3).to(device) + 5).tanh())
     assert count("aten::linalg_inv_ex") == 1 and count("PluginHostCall") >= 1

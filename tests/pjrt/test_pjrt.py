@@ -1,6 +1,6 @@
-"""The device on XLA's real CPU plugin, and how a back end is chosen.
+"""The device on XLA's real CPU plugin, and how a backend is chosen.
 
-A process has one back end, so each test here starts another. Most run tests from other files.
+A process has one backend, so each test here starts another. Most run tests from other files.
 """
 
 import importlib.metadata
@@ -68,7 +68,7 @@ def test_a_slice_of_the_devices_tests_passes(plugin):
     assert_tests_pass(
         "pjrt/plugin_cases.py",
         "device/test_errors.py::test_work_around_a_failure_stands",
-        "device/test_errors.py::test_a_library_call_fails_at_the_flush_like_a_check",
+        "device/test_errors.py::test_a_fallback_fails_at_the_flush_like_a_check",
         "device/test_fallbacks.py::test_types_that_the_compiler_lacks_are_carried",
         "device/test_process.py::test_a_process_exits_cleanly[daemons in a loop]",
     )

@@ -15,7 +15,7 @@ def on_device(*shape):
     return torch.ones(*shape).to("xla")
 
 
-def test_cuts_are_put_down_to_their_lines_and_causes():
+def test_flushes_are_attributed_to_their_lines_and_causes():
     x = on_device(5)
     with quickmatch.explain() as report:
         for _ in range(3):
@@ -79,7 +79,7 @@ def test_a_recompilation_says_what_differed(program, expected):
     assert second.difference.site.user.file == __file__
 
 
-def test_library_calls_and_kernels_have_their_lines_forward_and_backward():
+def test_fallbacks_and_kernels_have_their_lines_forward_and_backward():
     layer, x = nn.Linear(64, 64).to("xla"), on_device(32, 64)
     with quickmatch.explain() as report:
         for _ in range(2):

@@ -83,7 +83,7 @@ def test_xla_draws_the_numbers_that_the_device_does(dialect):
     torch.testing.assert_close(from_text, [each.cpu() for each in drawn], rtol=0, atol=0)
 
 
-def test_a_library_call_is_a_custom_call_with_its_name():
+def test_a_fallback_is_a_custom_call_with_its_name():
     jax_on_cpu()
     from jax.interpreters import mlir
     from jaxlib import xla_client

@@ -1,4 +1,4 @@
-// The PJRT back end on XLA's real CPU plugin, against the interpreter.
+// The PJRT backend on XLA's real CPU plugin, against the interpreter.
 #include <gmock/gmock.h>
 
 #include <cmath>
