@@ -11,6 +11,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "support/hash.h"
+
 namespace quickmatch {
 
 struct CacheLimits {
@@ -70,6 +72,15 @@ class LruCache {
     Value value;
     int64_t weight;
   };
+  struct Hash {
+    size_t operator()(KeyView key) const {
+      if constexpr (std::is_same_v<KeyView, std::string_view>) {
+        return hash_bytes(key);
+      } else {
+        return std::hash<KeyView>()(key);
+      }
+    }
+  };
   using Position = typename std::list<Entry>::iterator;
 
   Position erase(Position entry) {
@@ -88,7 +99,7 @@ class LruCache {
   CacheLimits limits_;
   OnEvict on_evict_;
   std::list<Entry> entries_;  // the most recently used first
-  std::unordered_map<KeyView, Position> index_;
+  std::unordered_map<KeyView, Position, Hash> index_;
   int64_t weight_ = 0;
 };
 
