@@ -52,13 +52,18 @@ file(GLOB_RECURSE lowering_sources CONFIGURE_DEPENDS src/lowerings/*.cpp)
 add_library(quickmatch_lowerings OBJECT ${lowering_sources})
 target_link_libraries(quickmatch_lowerings PUBLIC quickmatch_core)
 
+file(GLOB_RECURSE lazy_sources CONFIGURE_DEPENDS src/lazy/*.cpp)
+add_library(quickmatch_lazy STATIC ${lazy_sources})
+target_link_libraries(quickmatch_lazy PUBLIC quickmatch_core)
+
 find_package(GTest QUIET)
 if(TARGET GTest::gmock)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(core_tests ${test_sources})
   target_include_directories(core_tests PRIVATE tests/cpp)
   target_compile_options(core_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-  target_link_libraries(core_tests PRIVATE quickmatch_lowerings GTest::gmock GTest::gtest_main)
+  target_link_libraries(core_tests PRIVATE quickmatch_lowerings quickmatch_lazy
+                        GTest::gmock GTest::gtest_main)
   # The PJRT tests look for XLA's CPU plugin among Python's packages. It has no sanitizers.
   if(Python_EXECUTABLE AND NOT QUICKMATCH_SANITIZE)
     execute_process(COMMAND ${Python_EXECUTABLE} -c
@@ -71,9 +76,18 @@ endif()
 
 if(QUICKMATCH_PYTHON)
   include(cmake/torch.cmake)
-  file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS src/lazy/*.cpp src/bridge/*.cpp)
+  file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS src/bridge/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${bridge_sources})
-  target_link_libraries(_C PRIVATE quickmatch_lowerings libtorch)
+  target_link_libraries(_C PRIVATE quickmatch_lowerings quickmatch_lazy libtorch)
+  # Parsing these takes most of the time of each file in the bridge.
+  target_precompile_headers(_C PRIVATE <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+  if(CCACHE)
+    # Without these, ccache refuses any file that uses a precompiled header.
+    set(sloppiness pch_defines,time_macros,include_file_ctime,include_file_mtime)
+    set_target_properties(_C PROPERTIES CXX_COMPILER_LAUNCHER
+                                        "env;CCACHE_SLOPPINESS=${sloppiness};${CCACHE}")
+    target_compile_options(_C PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
+  endif()
   if(SKBUILD)
     install(TARGETS _C LIBRARY DESTINATION quickmatch)
   else()

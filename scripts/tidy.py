@@ -25,6 +25,8 @@ GROUPS = [
 ]
 ROOTS = (Path("src"), Path("tests/cpp"))  # of the project's own includes
 NO_OPENMP = "-fno-openmp"  # Clang has no omp.h unless its own OpenMP is installed
+# Clang cannot read the header that the build precompiles with GCC.
+BUILD_PCH = re.compile(r" (-fpch-preprocess|-Winvalid-pch|-include [^ ]*cmake_pch\.hxx)")
 
 
 @functools.cache
@@ -38,9 +40,10 @@ def library_headers(file: Path) -> frozenset[str]:
 
 def main(program: str, build: str, jobs: str, *files: str) -> int:
     clang = Path(program).resolve().with_name("clang++")
+    commands = BUILD_PCH.sub("", Path(build, "compile_commands.json").read_text())
     flags = {
         Path(entry["file"]).resolve(): tuple(shlex.split(entry["command"].split(" -o ")[0])[1:])
-        for entry in json.loads(Path(build, "compile_commands.json").read_text())
+        for entry in json.loads(commands)
     }
 
     def prefix_of(file: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
@@ -49,6 +52,7 @@ def main(program: str, build: str, jobs: str, *files: str) -> int:
         return (own, group) if own and group and clang.exists() else None
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(int(jobs)) as pool:
+        Path(scratch, "compile_commands.json").write_text(commands)
 
         def precompile(number: int, prefix: tuple[tuple[str, ...], tuple[str, ...]]) -> list[str]:
             header, result = Path(scratch, f"{number}.h"), f"{scratch}/{number}.pch"
@@ -59,7 +63,14 @@ def main(program: str, build: str, jobs: str, *files: str) -> int:
 
         def check(file: str) -> int:
             extra = [NO_OPENMP, *arguments.get(prefix_of(file), [])]
-            command = [program, "-p", build, "--quiet", *(f"--extra-arg={x}" for x in extra), file]
+            command = [
+                program,
+                "-p",
+                scratch,
+                "--quiet",
+                *(f"--extra-arg={x}" for x in extra),
+                file,
+            ]
             return subprocess.run(command, check=False).returncode
 
         prefixes = list(filter(None, set(map(prefix_of, files))))

@@ -70,17 +70,19 @@ _graphs_of_blocks: dict[Hashable, set[int]] = {}
 
 @contextlib.contextmanager
 def _one_step(full_graph: bool, name: str, limit: int | None, seen: set[int]) -> Iterator[None]:
-    if _C.cuts() == _C.Cuts.REFUSED:  # nested inside a `full_graph=True` block
+    if _C.flush_policy() == _C.FlushPolicy.REFUSED:  # nested inside a `full_graph=True` block
         yield
         return
     sync()
     if limit is not None:
         _C.take_digest()
-    outer = _C.set_thread_cuts(_C.Cuts.REFUSED if full_graph else _C.Cuts.AS_NEEDED)
+    outer = _C.set_thread_flush_policy(
+        _C.FlushPolicy.REFUSED if full_graph else _C.FlushPolicy.AS_NEEDED
+    )
     try:
         yield
     finally:
-        _C.set_thread_cuts(outer)
+        _C.set_thread_flush_policy(outer)
     digest = None if limit is None else _C.take_digest()
     sync()
     if limit is not None and digest is not None and digest not in seen:

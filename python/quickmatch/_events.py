@@ -84,19 +84,18 @@ class _Dispatcher:
 
     def __init__(self, listeners: tuple[Listener, ...]) -> None:
         self.listeners = listeners
-        self.graphs: dict[int, Graph] = {}
 
     def site(self) -> int:
         return _sites.number_of(_sites.of_operation())
 
     def describe(
         self, key: int, calls: list[Any], storages: list[Any], kernels: list[Any], text: str
-    ) -> None:
+    ) -> Graph:
         described = [
             Call(name, _sites.numbered(site), signature, values, why, list(map(Operand._make, all)))
             for name, site, signature, values, why, all in calls
         ]
-        self.graphs[key] = Graph(
+        return Graph(
             key,
             described,
             list(map(Storage._make, storages)),
@@ -104,14 +103,10 @@ class _Dispatcher:
             text,
         )
 
-    def forget(self) -> None:
-        self.graphs.clear()
-
-    def ran(self, key: int, cause: str, operation: str, *rest: Any) -> None:
-        if graph := self.graphs.get(key):
-            run = Run(graph, _sites.here(), f"{operation} {cause}".strip(), *rest)
-            for listener in self.listeners:
-                listener.ran(run)
+    def ran(self, graph: Graph, cause: str, operation: str, *rest: Any) -> None:
+        run = Run(graph, _sites.here(), f"{operation} {cause}".strip(), *rest)
+        for listener in self.listeners:
+            listener.ran(run)
 
     def ran_at_once(self, operation: str, reason: str) -> None:
         for listener in self.listeners:
@@ -124,7 +119,7 @@ _lock = threading.Lock()
 
 def _connect() -> None:
     dispatcher = _Dispatcher(tuple(_listeners)) if _listeners else None
-    _C.watch(dispatcher, any(listener.wants_text for listener in _listeners))
+    _C.set_observer(dispatcher, any(listener.wants_text for listener in _listeners))
 
 
 def add(listener: Listener) -> None:

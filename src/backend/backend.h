@@ -1,4 +1,4 @@
-// What a back end is: memory on a device, and a compiler whose executables run there.
+// The interface of a backend: memory on a device, and a compiler whose executables run there.
 #pragma once
 
 #include <functional>
@@ -18,9 +18,9 @@ class CheckFailed : public Error {
   int32_t origin;
 };
 
-// Bytes on a device. They never change: an update in place yields a new Buffer that takes over the
-// memory. So whatever a back end derives from them, such as packed weights, may live with the
-// Buffer. It keeps alive whatever it needs of its back end.
+// Immutable bytes on a device. An update in place yields a new Buffer that takes over the memory.
+// So whatever a backend derives from the bytes, such as prepacked weights, can be kept with the
+// Buffer. A Buffer keeps alive whatever it needs of its backend.
 class Buffer {
  public:
   virtual ~Buffer() = default;
@@ -38,18 +38,18 @@ struct Argument {
   int64_t offset = 0;
 };
 
-// Told of each kernel or host call of a run, by a back end that can see them.
+// Notified of each kernel or host call of a run, by a backend that can see them.
 class KernelObserver {
  public:
   virtual ~KernelObserver() = default;
-  // `origins` are those of the nodes that it computes and does not merely inline. `producers` are
-  // the positions, in this run, of the kernels whose results it uses.
+  // `origins` are those of the nodes that the kernel materializes, not of those that it inlines.
+  // `producers` are the positions, in this run, of the kernels whose results it uses.
   virtual void begin(std::span<const int32_t> origins, std::span<const int32_t> producers) = 0;
   virtual void end() = 0;
 };
 
 struct RunOptions {
-  // Called between steps, a few milliseconds apart at the most often. It may throw to stop the run.
+  // Called between kernels, at most once every few milliseconds. It may throw to stop the run.
   std::function<void()> poll;
   KernelObserver* observer = nullptr;
 };
@@ -78,8 +78,8 @@ class Backend {
   virtual BufferRef adopt(HostMemory data, const Type& type) = 0;
   // Takes a graph straight from the builder, and runs the passes on it.
   virtual std::shared_ptr<const Executable> compile(Graph graph) = 0;
-  // A run may return once nothing but a fault of the device can stop it. This waits for such runs,
-  // and throws their first fault. Reading a buffer waits by itself.
+  // A run may return as soon as only a fault of the device could still stop it. This waits for such
+  // runs, and throws their first fault. Reading a buffer also waits.
   virtual void synchronize() {}
 };
 

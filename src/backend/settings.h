@@ -9,13 +9,13 @@ namespace quickmatch {
 
 enum class Mode : uint8_t {
   Compile,    // lower what has a lowering, and call PyTorch's CPU kernels for the rest
-  Strict,     // the same, but a library call is an error
-  Reference,  // everything but random numbers is a library call
-  Check,      // run each graph both compiled and as the reference, and compare
+  Strict,     // the same, but a fallback is an error
+  Reference,  // everything but random numbers is a fallback
+  Check,      // run each graph both compiled and as in Reference, and compare
 };
 
 std::string_view name_of(Mode mode);
-// Throws Error, which calls the text `subject`, unless it names a mode.
+// Throws Error unless `text` names a mode. The message refers to the text as `subject`.
 Mode parse_mode(std::string_view text, std::string_view subject);
 
 struct Settings {
@@ -25,14 +25,14 @@ struct Settings {
   int64_t cache_bytes = int64_t{256} << 20;
   bool cache_is_read_only = false;
 
-  // Throws Error, naming the variable and its good values, on a bad one.
+  // On a bad value, throws an Error that names the variable and its valid values.
   static Settings from_environment();
 };
 
 // The environment as it was at first use.
 const Settings& settings();
 
-// Puts the cache of machine code elsewhere. Call it before any back end is made.
+// Puts the cache of machine code elsewhere. Call it before any backend is made.
 void use_cache(const std::filesystem::path& directory, bool is_read_only);
 
 }  // namespace quickmatch

@@ -1,16 +1,27 @@
-// What the extension registers with PyTorch when it is imported. None of it is ever taken back.
+// What the extension registers with PyTorch when it is imported. Nothing is ever unregistered.
 #pragma once
 
 namespace quickmatch::bridge {
 
-void register_device();            // device.cpp
-void register_storage_kernels();   // storage_kernels.cpp
-void register_view_autograd();     // view_autograd.cpp
-void register_linear_autograd();   // linear_autograd.cpp
-void register_lstm();              // lstm.cpp
-void register_redirects();         // redirects.cpp
-void register_autocast();          // autocast.cpp
-void register_own_operators();     // own_operators.cpp
-void register_operator_kernels();  // operator_kernels.cpp; last, as it fills the gaps
+// device/
+void register_device();
+void install_process_hooks();
+
+// kernels/
+void register_allocation_kernels();
+void register_view_kernels();
+void register_copy_kernels();
+
+// overrides/
+void register_view_autograd();
+void register_linear_autograd();
+void register_lstm();
+void register_attention();
+void register_histc();
+void register_autocast();
+void register_own_operators();
+
+// dispatch/. This comes last, because it covers the operators that still have no kernel.
+void register_operator_kernels();
 
 }  // namespace quickmatch::bridge

@@ -1,12 +1,12 @@
-// The checking mode: compiled results beside those of PyTorch's own kernels.
+// Check mode: compares compiled results with those of the fallbacks, PyTorch's own kernels.
 #pragma once
 
 #include "lazy/trace.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
-// Like `execute` on the whole trace, which ends with the reference's results. If the compiled ones
-// differ, returns an Error that names the first operation to disagree.
+// Runs the whole trace both ways, and leaves it with the fallbacks' results. If the compiled
+// results differ, returns an Error that names the first call to disagree.
 std::exception_ptr execute_checked(Trace& trace);
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

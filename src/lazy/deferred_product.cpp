@@ -1,41 +1,39 @@
 #include "lazy/deferred_product.h"
 
-#include <llvm/ADT/STLExtras.h>
-#include <map>
+#include <algorithm>
 
 #include "ir/builder.h"
+#include "support/lru_cache.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 namespace {
 
-// A remainder keeps the product's operands alive, which after an update of the weights costs this
-// many times the product's own size at most.
-constexpr int64_t kMostOperandBytes = 8;
+// A remainder keeps the product's operands alive, which takes extra memory once the weights are
+// updated. A product is deferred only if its operands are at most this many times its own size.
+constexpr int64_t kMaxOperandRatio = 8;
 
-// Copies a part out of its storage, or back into it. Call with the device's mutex held.
-std::shared_ptr<const Recipe> copy_recipe(Footprint inside, bool writes_inside) {
-  constexpr size_t kMostKept = 256;
-  static auto* const kept = new std::map<std::vector<int64_t>, std::shared_ptr<const Recipe>>;
+// The spec of a call that copies a part out of its storage, or back in. Needs the engine's mutex.
+std::shared_ptr<const CallSpec> copy_spec(Footprint inside, bool writes_inside) {
+  static auto* const cache =
+      new LruCache<std::string, std::shared_ptr<const CallSpec>>({.entries = 256});
   std::vector<int64_t> key = {writes_inside, static_cast<int64_t>(inside.dtype)};
   for (const Dims* dims : {&inside.window.shape, &inside.window.strides}) {
     key.insert(key.end(), dims->begin(), dims->end());
   }
-  if (kept->size() >= kMostKept) kept->clear();
-  std::shared_ptr<const Recipe>& known = (*kept)[key];
-  if (known) return known;
+  if (const auto* const known = cache->find(bytes_of(key))) return *known;
 
   const Type type{inside.dtype, inside.window.shape};
-  Footprint alone{type.dtype, Window::identity(type.shape), type.bytes(), true};
+  Footprint alone = Footprint::contiguous(type);
   inside.written = alone.read = writes_inside;
   inside.read = alone.written = !writes_inside;
-  Recipe recipe{.id = new_recipe_id(),
+  CallSpec spec{.id = new_spec_id(),
                 .name = "aten::copy_",
                 .tensors = {inside, alone},
                 .arguments = 2,
                 .is_only_lowered = true};
-  Graph& body = recipe.body.emplace();
+  Graph& body = spec.body.emplace();
   body.outputs = {parameter(body, writes_inside ? 1 : 0, type).id()};
-  return known = std::make_shared<const Recipe>(std::move(recipe));
+  return cache->insert(bytes_of(key), std::make_shared<const CallSpec>(std::move(spec)));
 }
 
 bool has(const Graph& body, Op op) {
@@ -45,32 +43,33 @@ bool has(const Graph& body, Op op) {
   return false;
 }
 
-// Walks back from the end of a trace, through the steps that a slot is made by, to a product.
-class Making {
+// Finds the chain of calls that produces a slot: a matmul, and then calls that each finish the
+// result of the one before. It walks backwards from the end of the trace.
+class ProducerChain {
  public:
-  Making(const Trace& trace, int32_t slot, const Part& part)
+  ProducerChain(const Trace& trace, int32_t slot, const Part& part)
       : trace_(trace), slot_(slot), part_(part), is_overwritten_(trace.slots.size()) {}
 
   bool find() {
-    constexpr size_t kMostSteps = 8;
+    constexpr size_t kMaxCalls = 8;
     int32_t wanted = slot_;
-    for (size_t position = trace_.steps.size(); position-- > 0 && positions.size() < kMostSteps;) {
-      const Step& step = trace_.steps[position];
+    for (size_t position = trace_.calls.size(); position-- > 0 && positions.size() < kMaxCalls;) {
+      const TracedCall& call = trace_.calls[position];
       bool uses = false;
       bool fills = false;
-      trace_.for_each_access(step, [&](const Footprint& each, const Access& access) {
-        if (each.written) is_overwritten_[access.slot] = true;
-        if (access.slot != wanted) return;
-        uses |= wanted != slot_ || !positions.empty() || !part_.contains(each, access.offset);
+      trace_.for_each_tensor(call, [&](const Footprint& each, const TensorRef& ref) {
+        if (each.written) is_overwritten_[ref.slot] = true;
+        if (ref.slot != wanted) return;
+        uses |= wanted != slot_ || !positions.empty() || !part_.contains(each, ref.offset);
         fills |= each.written && each.dense && each.bytes == trace_.slots[wanted].bytes;
       });
       if (!uses) continue;
-      const std::optional<Graph>& body = step.recipe->body;
+      const std::optional<Graph>& body = call.spec->body;
       if (!fills || !body || body->outputs.size() != 1 || has(*body, Op::Check)) return false;
       positions.insert(positions.begin(), position);
       const bool is_product = has(*body, Op::Dot);
-      const std::optional<int32_t> source = take_operands(step, wanted, is_product);
-      if (!source || llvm::is_contained(operands, *source)) return false;
+      const std::optional<int32_t> source = take_operands(call, wanted, is_product);
+      if (!source || std::ranges::count(operands, *source) > 0) return false;
       if (is_product) return true;
       wanted = *source;
     }
@@ -78,15 +77,16 @@ class Making {
   }
 
   std::vector<size_t> positions;
-  std::vector<int32_t> operands;  // the slots that those steps need besides each other's results
+  std::vector<int32_t> operands;  // the slots that the chain reads, other than its own results
 
  private:
-  // Returns the operand that is made in turn, which is a dead one of the result's own size.
-  std::optional<int32_t> take_operands(const Step& step, int32_t result, bool is_product) {
-    const Recipe& recipe = *step.recipe;
+  // Adds the arguments of `call` to `operands`, except the one that the chain continues through,
+  // which it returns: the result itself, or a temporary at least half as large.
+  std::optional<int32_t> take_operands(const TracedCall& call, int32_t result, bool is_product) {
+    const CallSpec& spec = *call.spec;
     int32_t source = -1;
-    for (int index = 0; index < recipe.arguments; ++index) {
-      const int32_t slot = trace_.accesses[step.first_access + index].slot;
+    for (int index = 0; index < spec.arguments; ++index) {
+      const int32_t slot = trace_.refs[call.first_ref + index].slot;
       if (slot < 0 || trace_.slots[slot].borrowed) return std::nullopt;
       const Slot& own = trace_.slots[slot];
       const bool is_large =
@@ -105,8 +105,28 @@ class Making {
   const Trace& trace_;
   int32_t slot_;
   const Part& part_;
-  std::vector<bool> is_overwritten_;  // by the steps passed so far
+  std::vector<bool> is_overwritten_;  // by the calls visited so far
 };
+
+// If that is possible and worthwhile, makes `trace` compute only `part` of the slot, and keep the
+// operands that the rest needs.
+std::optional<DeferredProduct> defer_product(Trace& trace, int32_t slot, const Part& part) {
+  if (trace.slots[slot].buffer || !part.footprint.window.is_injective()) return std::nullopt;
+  ProducerChain chain(trace, slot, part);
+  if (!chain.find()) return std::nullopt;
+  int64_t held = 0;
+  for (const int32_t operand : chain.operands) held += trace.slots[operand].bytes;
+  if (held > kMaxOperandRatio * trace.slots[slot].bytes) return std::nullopt;
+
+  for (const int32_t operand : chain.operands) trace.slots[operand].needed = true;
+  trace.slots[slot].needed = false;
+  const auto part_slot = static_cast<int32_t>(trace.slots.size());
+  const std::shared_ptr<const CallSpec> extract = copy_spec(part.footprint, false);
+  trace.slots.push_back({.bytes = extract->tensors[1].bytes, .needed = true});
+  trace.append(extract, {{slot, part.offset}, {part_slot, 0}}, {},
+               trace.calls[chain.positions.back()].site);
+  return DeferredProduct{slot, part_slot, std::move(chain.positions), part};
+}
 
 }  // namespace
 
@@ -119,43 +139,44 @@ bool Part::contains(const Footprint& other, int64_t other_offset) const {
          coalesced(other.window) == coalesced(footprint.window);
 }
 
-std::optional<PutOff> put_off(Trace& trace, int32_t slot, const Part& part) {
-  if (trace.slots[slot].buffer || !part.footprint.window.is_injective()) return std::nullopt;
-  Making making(trace, slot, part);
-  if (!making.find()) return std::nullopt;
-  int64_t held = 0;
-  for (const int32_t operand : making.operands) held += trace.slots[operand].bytes;
-  if (held > kMostOperandBytes * trace.slots[slot].bytes) return std::nullopt;
-
-  for (const int32_t operand : making.operands) trace.slots[operand].needed = true;
-  trace.slots[slot].needed = false;
-  const auto part_slot = static_cast<int32_t>(trace.slots.size());
-  const std::shared_ptr<const Recipe> extract = copy_recipe(part.footprint, false);
-  trace.slots.push_back({.bytes = extract->tensors[1].bytes, .needed = true});
-  trace.append(extract, {{slot, part.offset}, {part_slot, 0}}, {},
-               trace.steps[making.positions.back()].site);
-  return PutOff{slot, part_slot, std::move(making.positions), part};
+// A slot that is viewed in several places is computed whole.
+void SmallViews::add(int32_t slot, const Part& part) {
+  std::optional<Part>& first = parts_.try_emplace(slot, part).first->second;
+  if (first && !first->contains(part.footprint, part.offset)) first.reset();
 }
 
-Trace remainder_of(const Trace& trace, const PutOff& put_off) {
-  Trace rest{.slots = {{.bytes = trace.slots[put_off.slot].bytes}, trace.slots[put_off.part_slot]}};
-  std::map<int32_t, int32_t> renamed = {{put_off.slot, 0}};
-  for (const size_t position : put_off.positions) {
-    const Step& step = trace.steps[position];
-    std::vector<Access> accesses;
-    trace.for_each_access(step, [&](const Footprint& /*footprint*/, const Access& access) {
-      const auto [slot, is_new] = renamed.try_emplace(access.slot, rest.slots.size());
-      if (is_new) rest.slots.push_back(trace.slots[access.slot]);
-      accesses.push_back({slot->second, access.offset});
-    });
-    rest.append(step.recipe, accesses, trace.scalars_of(position), step.site);
+std::vector<DeferredProduct> SmallViews::defer_products(Trace& trace) const {
+  std::vector<DeferredProduct> products;
+  // Deferring one product marks its operands as needed, even those whose storages are gone.
+  std::vector<std::pair<int32_t, const Part*>> live;
+  for (const auto& [slot, part] : parts_) {
+    if (part && trace.slots[slot].needed) live.emplace_back(slot, &*part);
   }
-  add_patch(rest, 0, 1, put_off.part);
+  for (const auto& [slot, part] : live) {
+    if (auto product = defer_product(trace, slot, *part)) products.push_back(*std::move(product));
+  }
+  return products;
+}
+
+Trace remainder_of(const Trace& trace, const DeferredProduct& product) {
+  Trace rest{.slots = {{.bytes = trace.slots[product.slot].bytes}, trace.slots[product.part_slot]}};
+  std::map<int32_t, int32_t> renamed = {{product.slot, 0}};
+  for (const size_t position : product.positions) {
+    const TracedCall& call = trace.calls[position];
+    std::vector<TensorRef> refs;
+    trace.for_each_tensor(call, [&](const Footprint& /*footprint*/, const TensorRef& ref) {
+      const auto [slot, is_new] = renamed.try_emplace(ref.slot, rest.slots.size());
+      if (is_new) rest.slots.push_back(trace.slots[ref.slot]);
+      refs.push_back({slot->second, ref.offset});
+    });
+    rest.append(call.spec, refs, trace.scalars_of(position), call.site);
+  }
+  add_patch(rest, 0, 1, product.part);
   return rest;
 }
 
 void add_patch(Trace& trace, int32_t slot, int32_t part_slot, const Part& part) {
-  trace.append(copy_recipe(part.footprint, true), {{slot, part.offset}, {part_slot, 0}});
+  trace.append(copy_spec(part.footprint, true), {{slot, part.offset}, {part_slot, 0}});
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

@@ -1,15 +1,16 @@
-// A large product of which only a small view is wanted, as with the last token's logits.
+// Defers a large matmul of which only a small view is read, such as the last token's logits.
 //
-// The view keeps its whole storage alive, so the graph cannot drop the rest. Instead it computes
-// the viewed part alone, and the storage waits on a tape of its own, the remainder, which runs only
-// if something else of it is read. That keeps the part as it was, so each element has one value.
+// The view keeps its whole storage alive, so dead code elimination cannot drop the rest. Instead
+// the graph computes only the viewed part. The storage then waits for a separate list of pending
+// calls, the remainder, which runs only if some other element is read. The remainder copies the
+// part in unchanged, so no element is ever seen with two values.
 #pragma once
+
+#include <map>
 
 #include "lazy/trace.h"
 
-namespace quickmatch::bridge {
-
-struct Storage;
+namespace quickmatch::lazy {
 
 // Some elements of a storage.
 struct Part {
@@ -26,25 +27,29 @@ constexpr bool is_small_part(int64_t element_bytes, int64_t storage_bytes) {
 }
 
 // A slot that a trace no longer computes whole.
-struct PutOff {
+struct DeferredProduct {
   int32_t slot;
   int32_t part_slot;
-  std::vector<size_t> positions;  // of the steps that make it: a product, and what finishes that
+  std::vector<size_t> positions;  // of the calls that produce it: a matmul and its epilogue
   Part part;
 };
 
-// If that is possible and pays, has `trace` give `part` of the slot, and what the rest is made of.
-std::optional<PutOff> put_off(Trace& trace, int32_t slot, const Part& part);
+// The small views that were taken of a trace's slots.
+class SmallViews {
+ public:
+  void add(int32_t slot, const Part& part);
+  void clear() { parts_.clear(); }
+  // Rewrites `trace` to compute only the viewed part of each needed slot, where that is worthwhile.
+  std::vector<DeferredProduct> defer_products(Trace& trace) const;
 
-// After the run: the trace that gives the whole. Its slot 0 is the whole, and its slot 1 the part.
-Trace remainder_of(const Trace& trace, const PutOff& put_off);
+ private:
+  std::map<int32_t, std::optional<Part>> parts_;  // none for a slot with several views
+};
 
-// Adds a step that writes the contents of `part_slot` to their place in `slot`.
+// Call this after `trace` has run. Slot 0 of the result is the whole product, and slot 1 the part.
+Trace remainder_of(const Trace& trace, const DeferredProduct& product);
+
+// Adds a call that writes the contents of `part_slot` to their place in `slot`.
 void add_patch(Trace& trace, int32_t slot, int32_t part_slot, const Part& part);
 
-// The tape's side of this.
-void note_view(Storage& storage, const Part& part);
-// Runs what `storage` waits for, but no remainder. Returns whether one is left that has the part.
-bool run_up_to_remainder(Storage& storage, const Part& part);
-
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

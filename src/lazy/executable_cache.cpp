@@ -1,7 +1,5 @@
 #include "lazy/executable_cache.h"
 
-#include <c10/util/Exception.h>
-#include <llvm/ADT/StringMap.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,67 +8,64 @@
 
 #include "backend/metrics.h"
 #include "backend/settings.h"
-#include "bridge/device/backend_selection.h"
 #include "ir/text.h"
+#include "lazy/embedder.h"
 #include "lazy/observer.h"
 #include "lazy/subtrace.h"
+#include "support/lru_cache.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 namespace {
 
-constexpr size_t kMostExecutables = 1024;
-constexpr int64_t kMostExecutableBytes = int64_t{256} << 20;
+constexpr size_t kMaxExecutables = 1024;
+constexpr int64_t kMaxExecutableBytes = int64_t{256} << 20;
 
-// Where one read of a storage that is never written starts, from the lowest such read.
-struct Distance {
+// The offset of one read of a read-only storage, relative to the lowest read of that storage.
+struct ReadOffset {
   int64_t slot;
   int64_t bytes;
-  bool operator==(const Distance&) const = default;
+  bool operator==(const ReadOffset&) const = default;
 };
 
-// All that an executable assumes about the steps that it runs.
-struct Survey {
+// Everything that an executable assumes about the calls that it runs.
+struct Assumptions {
   std::vector<Usage> usage;
   std::vector<int64_t> key;
-  std::vector<Distance> distances;  // assumed only until they are seen to change
-
-  llvm::StringRef key_bytes() const {
-    return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)};
-  }
+  std::vector<ReadOffset> read_offsets;  // compiled in, until they are seen to vary
 };
 
-struct Program {
+struct CompiledTrace {
   std::shared_ptr<const Executable> executable;
   std::vector<TraceGraph::Input> inputs;
   std::vector<int32_t> outputs;
-  std::vector<Distance> distances;
-  std::vector<bool> scattered;  // by slot
+  std::vector<ReadOffset> read_offsets;
+  std::vector<bool> has_dynamic_offsets;  // by slot
   int64_t serial = 0;
 };
 
-Survey survey(const Trace& trace, Steps steps, Route route) {
-  Survey result{usage_of(trace, steps), {static_cast<int64_t>(route)}, {}};
+Assumptions assumptions_of(const Trace& trace, Calls calls, Route route) {
+  Assumptions result{usage_of(trace, calls), {static_cast<int64_t>(route)}, {}};
   std::vector<int64_t>& key = result.key;
-  key.reserve(2 * (1 + steps.size() + trace.accesses.size() + trace.slots.size()));
-  key.push_back(std::ssize(steps));
-  for (const Step& step : steps) {
-    key.push_back(step.recipe->id);
-    key.push_back(int64_t{step.first_access} << 32 | step.first_scalar);
-    trace.for_each_access(step, [&](const Footprint&, const Access& access) {
-      const Usage& usage = result.usage[access.slot];
-      key.push_back(2 * int64_t{access.slot} + (usage.written ? 1 : 0));
+  key.reserve(2 * (1 + calls.size() + trace.refs.size() + trace.slots.size()));
+  key.push_back(std::ssize(calls));
+  for (const TracedCall& call : calls) {
+    key.push_back(call.spec->id);
+    key.push_back(int64_t{call.first_ref} << 32 | call.first_scalar);
+    trace.for_each_tensor(call, [&](const Footprint&, const TensorRef& ref) {
+      const Usage& usage = result.usage[ref.slot];
+      key.push_back(2 * int64_t{ref.slot} + (usage.written ? 1 : 0));
       if (usage.written) {
-        key.push_back(access.offset);
-      } else if (trace.slots[access.slot].buffer) {
-        result.distances.push_back({access.slot, access.offset - usage.begin});
+        key.push_back(ref.offset);
+      } else if (trace.slots[ref.slot].buffer) {
+        result.read_offsets.push_back({ref.slot, ref.offset - usage.begin});
       }
     });
   }
   for (size_t index = 0; index < trace.slots.size(); ++index) {
     const Slot& slot = trace.slots[index];
     Usage& usage = result.usage[index];
-    const bool spent = usage.written || (!slot.needed && usage.end - usage.begin == slot.bytes);
-    usage.donated = usage.touched() && spent && !slot.borrowed && slot.buffer.use_count() == 1;
+    const bool is_dead = usage.written || (!slot.needed && usage.end - usage.begin == slot.bytes);
+    usage.donated = usage.touched() && is_dead && !slot.borrowed && slot.buffer.use_count() == 1;
     key.push_back((slot.buffer ? 1 : 0) | (usage.donated ? 2 : 0) |
                   (usage.written && slot.needed ? 4 : 0));
     key.push_back(usage.written || usage.donated ? slot.bytes : 0);
@@ -78,65 +73,46 @@ Survey survey(const Trace& trace, Steps steps, Route route) {
   return result;
 }
 
-class ProgramCache {
+class ExecutableCache {
  public:
-  std::shared_ptr<const Program> find(llvm::StringRef key) {
+  std::shared_ptr<const CompiledTrace> find(std::string_view key) {
     const std::scoped_lock lock(mutex_);
-    const auto found = entries_.find(key);
-    if (found == entries_.end()) return nullptr;
-    found->second.last_use = ++clock_;
-    return found->second.program;
+    const auto* const found = entries_.find(key);
+    return found != nullptr ? *found : nullptr;
   }
 
-  void insert(llvm::StringRef key, std::shared_ptr<const Program> program) {
-    const int64_t bytes = program->executable->footprint() + std::ssize(key);
+  void insert(std::string_view key, std::shared_ptr<const CompiledTrace> compiled) {
+    const int64_t bytes = compiled->executable->footprint() + std::ssize(key);
     const std::scoped_lock lock(mutex_);
-    Entry& entry = entries_[key];
-    bytes_ += bytes - entry.bytes;
-    entry = {std::move(program), bytes, ++clock_};
-    while (entries_.size() > kMostExecutables ||
-           (bytes_ > kMostExecutableBytes && entries_.size() > 1)) {
-      const auto oldest = std::min_element(
-          entries_.begin(), entries_.end(),
-          [](const auto& a, const auto& b) { return a.second.last_use < b.second.last_use; });
-      bytes_ -= oldest->second.bytes;
-      entries_.erase(oldest);
-    }
+    entries_.insert(key, std::move(compiled), bytes);
   }
 
   int64_t size() {
     const std::scoped_lock lock(mutex_);
-    return entries_.size();
+    return static_cast<int64_t>(entries_.size());
   }
 
  private:
-  struct Entry {
-    std::shared_ptr<const Program> program;
-    int64_t bytes = 0;
-    int64_t last_use = 0;
-  };
-
   std::mutex mutex_;
-  llvm::StringMap<Entry> entries_;
-  int64_t bytes_ = 0;
-  int64_t clock_ = 0;
+  LruCache<std::string, std::shared_ptr<const CompiledTrace>> entries_{
+      {.entries = kMaxExecutables, .weight = kMaxExecutableBytes}};
 };
 
-ProgramCache& programs() {
-  static auto* const cache = new ProgramCache;
-  return *cache;
+ExecutableCache& cache() {
+  static auto* const instance = new ExecutableCache;
+  return *instance;
 }
 
-// Marks the slots whose reads lie at other distances than `program` assumes, or than it already
-// allows to change. Returns whether the program still fits.
-bool compare_distances(const Program& program, Survey& now) {
-  if (program.distances == now.distances) return true;
+// Returns whether `compiled` can run with the read offsets in `now`. Marks the slots whose offsets
+// have varied, now or before, so that a recompilation takes those offsets as parameters.
+bool offsets_fit(const CompiledTrace& compiled, Assumptions& now) {
+  if (compiled.read_offsets == now.read_offsets) return true;
   bool fits = true;
-  for (size_t index = 0; index < now.distances.size(); ++index) {
-    const int64_t slot = now.distances[index].slot;
-    const bool moved = now.distances[index] != program.distances[index];
-    if (moved && !program.scattered[slot]) fits = false;
-    if (moved || program.scattered[slot]) now.usage[slot].scattered = true;
+  for (size_t index = 0; index < now.read_offsets.size(); ++index) {
+    const int64_t slot = now.read_offsets[index].slot;
+    const bool moved = now.read_offsets[index] != compiled.read_offsets[index];
+    if (moved && !compiled.has_dynamic_offsets[slot]) fits = false;
+    if (moved || compiled.has_dynamic_offsets[slot]) now.usage[slot].has_dynamic_offsets = true;
   }
   return fits;
 }
@@ -150,84 +126,85 @@ void dump(const Graph& graph) {
   const std::filesystem::path path = directory / join_text("graph-", getpid(), "-", count++, ".qm");
   std::ofstream file(path);
   file << print(graph) << std::flush;
-  if (!file.good()) {
-    TORCH_WARN_ONCE("QUICKMATCH_DUMP: cannot write ", path);
+  static std::atomic<bool> has_warned = false;
+  if (!file.good() && !has_warned.exchange(true)) {
+    embedder().warn(join_text("QUICKMATCH_DUMP: cannot write ", path));
   }
 }
 
-TraceGraph lower(const Trace& trace, Steps steps, std::span<const Usage> usage, Route route) {
+TraceGraph lower(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route) {
   const Timed timed("LoweringTime");
-  if (!has_replays(steps)) return to_graph(trace, steps, usage, route);
-  const Expanded expanded(trace, steps, usage);
-  TraceGraph lowered = to_graph(expanded.trace, expanded.trace.steps, expanded.usage, route);
+  if (!has_subtraces(calls)) return to_graph(trace, calls, usage, route);
+  const ExpandedTrace expanded(trace, calls, usage);
+  TraceGraph lowered = to_graph(expanded.trace, expanded.trace.calls, expanded.usage, route);
   for (TraceGraph::Input& input : lowered.inputs) {
-    if (input.access < 0) continue;
-    const int64_t offset = expanded.trace.accesses[input.access].offset;
-    input.access = expanded.wholes[input.access];
-    input.shift = offset - trace.accesses[input.access].offset;
+    if (input.ref < 0) continue;
+    const int64_t offset = expanded.trace.refs[input.ref].offset;
+    input.ref = expanded.parents[input.ref];
+    input.shift = offset - trace.refs[input.ref].offset;
   }
   return lowered;
 }
 
-std::shared_ptr<const Program> compile(const Trace& trace, Steps steps, Route route,
-                                       const Survey& now) {
+std::shared_ptr<const CompiledTrace> compile(const Trace& trace, Calls calls, Route route,
+                                             const Assumptions& now) {
   const Timed timed("CompileTime");
-  TraceGraph lowered = lower(trace, steps, now.usage, route);
+  TraceGraph lowered = lower(trace, calls, now.usage, route);
   dump(lowered.graph);
   static std::atomic<int64_t> count = 0;
-  std::vector<bool> scattered;
-  for (const Usage& usage : now.usage) scattered.push_back(usage.scattered);
-  return std::make_shared<Program>(Program{backend().compile(std::move(lowered.graph)),
-                                           std::move(lowered.inputs), std::move(lowered.outputs),
-                                           now.distances, std::move(scattered), ++count});
+  std::vector<bool> has_dynamic_offsets;
+  for (const Usage& usage : now.usage) has_dynamic_offsets.push_back(usage.has_dynamic_offsets);
+  return std::make_shared<CompiledTrace>(CompiledTrace{
+      embedder().backend().compile(std::move(lowered.graph)), std::move(lowered.inputs),
+      std::move(lowered.outputs), now.read_offsets, std::move(has_dynamic_offsets), ++count});
 }
 
 }  // namespace
 
-void execute(Trace& trace, Steps steps, Route route, const RunOptions& options) {
+void execute(Trace& trace, Calls calls, Route route, const RunOptions& options) {
   static std::atomic<int64_t>& hits = counter("CachedCompile");
   static std::atomic<int64_t>& misses = counter("UncachedCompile");
-  Survey now = survey(trace, steps, route);
-  std::shared_ptr<const Program> program = programs().find(now.key_bytes());
-  const bool is_hit = program && compare_distances(*program, now);
-  std::optional<RunWatch> watch;
-  if (RunWatch::is_wanted()) [[unlikely]]
-    watch.emplace(trace, steps, now.usage, route);
+  Assumptions now = assumptions_of(trace, calls, route);
+  std::shared_ptr<const CompiledTrace> compiled = cache().find(bytes_of(now.key));
+  const bool is_hit = compiled && offsets_fit(*compiled, now);
+  std::optional<RunRecorder> recorder;
+  if (RunRecorder::is_wanted()) [[unlikely]]
+    recorder.emplace(trace, calls, now.usage, route);
   if (is_hit) {
     ++hits;
   } else {
     ++misses;
-    program = compile(trace, steps, route, now);
-    programs().insert(now.key_bytes(), program);
+    compiled = compile(trace, calls, route, now);
+    cache().insert(bytes_of(now.key), compiled);
   }
 
   std::vector<Argument> arguments;
-  arguments.reserve(program->inputs.size());
-  for (const auto& [slot, access, shift] : program->inputs) {
+  arguments.reserve(compiled->inputs.size());
+  for (const auto& [slot, ref, shift] : compiled->inputs) {
     const Usage& usage = now.usage[slot];
     const int64_t start = usage.written ? 0 : usage.begin;
     arguments.push_back(
-        {trace.slots[slot].buffer, access >= 0 ? trace.accesses[access].offset + shift : start});
+        {trace.slots[slot].buffer, ref >= 0 ? trace.refs[ref].offset + shift : start});
   }
   std::vector<BufferRef> outputs;
   try {
     const Timed timed("ExecuteTime");
-    if (watch) watch->start(program->serial, !is_hit);
-    outputs = program->executable->run(arguments, trace.scalars,
-                                       watch ? RunOptions{options.poll, &*watch} : options);
-    if (watch) watch->succeed();
+    if (recorder) recorder->start(compiled->serial, !is_hit);
+    outputs = compiled->executable->run(arguments, trace.scalars,
+                                        recorder ? RunOptions{options.poll, &*recorder} : options);
+    if (recorder) recorder->succeed();
   } catch (const CheckFailed& failed) {
-    throw StepFailed(failed.origin, nullptr);
+    throw CallFailed(failed.origin, nullptr);
   }
 
   for (size_t slot = 0; slot < trace.slots.size(); ++slot) {
     if (now.usage[slot].written || now.usage[slot].donated) trace.slots[slot].buffer.reset();
   }
   for (size_t index = 0; index < outputs.size(); ++index) {
-    trace.slots[program->outputs[index]].buffer = std::move(outputs[index]);
+    trace.slots[compiled->outputs[index]].buffer = std::move(outputs[index]);
   }
 }
 
-int64_t cached_executables() { return programs().size(); }
+int64_t cached_executables() { return cache().size(); }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

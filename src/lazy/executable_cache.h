@@ -1,15 +1,15 @@
-// Runs recorded steps, through a cache of executables.
+// Runs traced calls, and compiles them unless the cache has an executable for them.
 #pragma once
 
 #include "lazy/trace.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
-// Gives each slot that `steps` write its new buffer, if it is needed. A buffer that only its slot
-// holds may be consumed. If this throws, as StepFailed or otherwise, every slot is as it was.
-// StepFailed counts the steps with their replays expanded.
-void execute(Trace& trace, Steps steps, Route route, const RunOptions& options = {});
+// Gives each needed slot that `calls` write its new buffer. A buffer that only its slot holds may
+// be donated. If this throws, CallFailed or anything else, every slot is unchanged. The position in
+// CallFailed counts the calls with their subtraces expanded.
+void execute(Trace& trace, Calls calls, Route route, const RunOptions& options = {});
 
 int64_t cached_executables();
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

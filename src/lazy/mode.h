@@ -1,15 +1,15 @@
-// The mode in force. It starts as the setting's, and Python may change it.
+// The current mode. It starts as QUICKMATCH_MODE says, and Python may change it.
 #pragma once
 
 #include <atomic>
 
 #include "backend/settings.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
 inline std::atomic<Mode>& mode() {
   static std::atomic<Mode> current = settings().mode;
   return current;
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -19,7 +19,7 @@ std::string kernel_name(const Trace& trace, std::span<const int32_t> calls) {
   std::vector<std::string_view> names;
   std::string text = "quickmatch::kernel[";
   for (const int32_t call : calls) {
-    const std::string_view name = short_name(trace.steps[call].recipe->name);
+    const std::string_view name = short_name(trace.calls[call].spec->name);
     if (std::ranges::find(names, name) != names.end()) continue;
     text.append(names.empty() ? "" : "+").append(name);
     names.push_back(name);
@@ -27,59 +27,62 @@ std::string kernel_name(const Trace& trace, std::span<const int32_t> calls) {
   return text + "]";
 }
 
-template <typename Name>
-void open_range(std::optional<at::RecordFunction>& range, Name name) {
-  if (range.emplace(at::RecordScope::FUNCTION).isActive()) range->before(std::string(name()));
+// Ranges must nest, so the previous one ends before the next one starts.
+void open_range(std::unique_ptr<ProfilerRange>& range, const std::function<std::string()>& name) {
+  range.reset();
+  range = embedder().open_range(name);
 }
 
 }  // namespace
 
-std::atomic<Watcher*>& watcher() {
-  static std::atomic<Watcher*> current = nullptr;
+std::atomic<Observer*>& observer() {
+  static std::atomic<Observer*> current = nullptr;
   return current;
 }
 
 int32_t current_site() {
   if (pinned_site >= 0) return pinned_site;
-  Watcher* const current = watcher().load(std::memory_order_acquire);
+  Observer* const current = observer().load(std::memory_order_acquire);
   return current != nullptr ? current->site() : -1;
 }
 
 void pin_site(int32_t site) { pinned_site = site; }
 
-RunWatch::RunWatch(const Trace& trace, Steps steps, std::span<const Usage> usage, Route route)
-    : run_{Expanded(trace, steps, usage), route, Because::current(), Clock::now()} {
+RunRecorder::RunRecorder(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route)
+    : run_{ExpandedTrace(trace, calls, usage), route, FlushScope::current(), Clock::now()} {
   open_range(phase_, [] { return "quickmatch::prepare"; });
 }
 
-RunWatch::~RunWatch() {
-  if (kernel_) RunWatch::end();
+RunRecorder::~RunRecorder() {
+  if (is_in_kernel_) RunRecorder::end();
   phase_.reset();
   run_.end = Clock::now();
-  if (run_.program == 0) run_.ready = run_.end;
-  if (Watcher* const current = watcher()) current->ran(run_);
+  if (run_.executable == 0) run_.ready = run_.end;
+  if (Observer* const current = observer()) current->ran(run_);
 }
 
-void RunWatch::start(int64_t program, bool was_compiled) {
-  run_.program = program;
+void RunRecorder::start(int64_t executable, bool was_compiled) {
+  run_.executable = executable;
   run_.was_compiled = was_compiled;
   open_range(phase_, [] { return "quickmatch::graph"; });
   run_.ready = Clock::now();
 }
 
-void RunWatch::begin(std::span<const int32_t> origins, std::span<const int32_t> producers) {
+void RunRecorder::begin(std::span<const int32_t> origins, std::span<const int32_t> producers) {
   GraphRun::Kernel& kernel = run_.kernels.emplace_back();
   std::ranges::copy_if(origins, std::back_inserter(kernel.calls), [](int32_t n) { return n >= 0; });
   std::ranges::sort(kernel.calls);
   kernel.calls.erase(std::ranges::unique(kernel.calls).begin(), kernel.calls.end());
   kernel.producers.assign(producers.begin(), producers.end());
-  open_range(kernel_, [&] { return kernel_name(run_.steps.trace, kernel.calls); });
+  open_range(kernel_, [&] { return kernel_name(run_.expanded.trace, kernel.calls); });
+  is_in_kernel_ = true;
   kernel.begin = Clock::now();
 }
 
-void RunWatch::end() {
+void RunRecorder::end() {
   run_.kernels.back().end = Clock::now();
+  is_in_kernel_ = false;
   kernel_.reset();
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

@@ -1,66 +1,66 @@
-// Shows what the device does to whoever watches: explain(), the debug settings, and PyTorch's
-// profiler.
+// Reports each run of a graph to an observer, for explain() and the debug settings, and to the
+// embedder's profiler.
 #pragma once
-
-#include <ATen/record_function.h>
 
 #include <chrono>
 
+#include "lazy/embedder.h"
 #include "lazy/flush_policy.h"
 #include "lazy/subtrace.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
 // One call of `execute`, with times from the steady clock.
 struct GraphRun {
   using Time = std::chrono::steady_clock::time_point;
   struct Kernel {
-    std::vector<int32_t> calls;  // positions among the steps
+    std::vector<int32_t> calls;  // positions in the expanded trace
     std::vector<int32_t> producers;
     Time begin;
     Time end;
   };
 
-  Expanded steps;
+  ExpandedTrace expanded;
   Route route;
-  Cause cause;
+  FlushCause cause;
   Time begin;
-  Time ready;  // to run
+  Time ready;  // compiled, or found in the cache
   Time end;
-  int64_t program = 0;  // the same for all runs of one executable
+  int64_t executable = 0;  // the same for all runs of one executable
   bool was_compiled = false;
   bool has_failed = true;
   std::vector<Kernel> kernels;
 };
 
-// It is called with no lock held, on any thread. Only `site` may throw.
-class Watcher {
+// Its functions are called on any thread, with no lock held. Only `site` may throw.
+class Observer {
  public:
-  virtual ~Watcher() = default;
-  // A number for the user's source line that this thread is at.
+  virtual ~Observer() = default;
+  // A number that identifies the line of the user's code that this thread is running.
   virtual int32_t site() = 0;
+  // A fallback ran at once, outside any graph.
   virtual void ran_at_once(std::string_view operation, std::string_view reason) = 0;
   virtual void ran(const GraphRun& run) = 0;
 };
 
-// Null while nobody watches. A watcher is never destroyed.
-std::atomic<Watcher*>& watcher();
+// Null while there is none. An observer is never destroyed while the engine may be in use.
+std::atomic<Observer*>& observer();
 
-// For Step::site: the one that this thread has pinned, or else the watcher's, or else -1.
+// For TracedCall::site: the site that this thread has pinned, or else the observer's, or else -1.
 int32_t current_site();
 void pin_site(int32_t site);
 
-// Follows one run, and tells the watcher when it is destroyed.
-class RunWatch final : public KernelObserver {
+// Times one run and its kernels, and reports to the observer when it is destroyed.
+class RunRecorder final : public KernelObserver {
  public:
-  static bool is_wanted() { return watcher().load() != nullptr || at::hasCallbacks(); }
+  static bool is_wanted() { return observer().load() != nullptr || embedder().is_profiling(); }
 
-  RunWatch(const Trace& trace, Steps steps, std::span<const Usage> usage, Route route);
-  ~RunWatch() override;
-  RunWatch(const RunWatch&) = delete;
-  RunWatch& operator=(const RunWatch&) = delete;
+  RunRecorder(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route);
+  ~RunRecorder() override;
+  RunRecorder(const RunRecorder&) = delete;
+  RunRecorder& operator=(const RunRecorder&) = delete;
 
-  void start(int64_t program, bool was_compiled);
+  void start(int64_t executable, bool was_compiled);
   void succeed() { run_.has_failed = false; }
 
   void begin(std::span<const int32_t> origins, std::span<const int32_t> producers) override;
@@ -68,8 +68,9 @@ class RunWatch final : public KernelObserver {
 
  private:
   GraphRun run_;
-  std::optional<at::RecordFunction> phase_;
-  std::optional<at::RecordFunction> kernel_;
+  bool is_in_kernel_ = false;
+  std::unique_ptr<ProfilerRange> phase_;
+  std::unique_ptr<ProfilerRange> kernel_;
 };
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

@@ -1,30 +1,30 @@
 #include "lazy/pending_calls.h"
 
-#include "bridge/device/process.h"
+#include "lazy/embedder.h"
+#include "lazy/engine_lock.h"
 #include "lazy/mode.h"
-#include "lazy/recovery.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
-bool Tape::append(std::shared_ptr<const Recipe> recipe, std::span<const Location> locations,
-                  std::span<const int64_t> scalars, int32_t site) {
-  llvm::SmallVector<Access, 8> accesses;  // finding a slot may add a step
+bool PendingCalls::append(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
+                          std::span<const int64_t> scalars, int32_t site) {
+  ShortVector<TensorRef, 8> refs;  // finding a slot may itself append a call
   for (size_t index = 0; index < locations.size(); ++index) {
     const auto [storage, offset] = locations[index];
-    const bool writes = recipe->tensors[index].written;
-    accesses.push_back({storage != nullptr ? slot_for(*storage, writes) : -1, offset});
+    const bool writes = spec->tensors[index].written;
+    refs.push_back({storage != nullptr ? slot_for(*storage, writes) : -1, offset});
   }
-  const int64_t calls = recipe->inner ? std::ssize(recipe->inner->steps) : 1;
-  const bool is_long = cutter_.cuts_after(recipe->hash, calls);
-  digest_ = digest_ * 0x9e3779b97f4a7c15 + recipe->hash;
-  trace_.append(std::move(recipe), accesses, scalars, site);
-  return is_long;
+  const int64_t calls = spec->subtrace ? std::ssize(spec->subtrace->calls) : 1;
+  const bool is_due = auto_flush_.is_due_after(spec->hash, calls);
+  digest_ = digest_ * 0x9e3779b97f4a7c15 + spec->hash;
+  trace_.append(std::move(spec), refs, scalars, site);
+  return is_due;
 }
 
-// A buffer never changes, so a slot that is only read needs no tie to its storage.
-int32_t Tape::slot_for(Storage& storage, bool writes) {
+// Buffers are immutable, so a slot that is only read needs no link to its storage.
+int32_t PendingCalls::slot_for(Storage& storage, bool writes) {
   if (storage.writer)
-    return storage.writer.get() == this ? storage.slot : stand_in(*storage.writer);
+    return storage.writer.get() == this ? storage.slot : slot_with_part(*storage.writer);
   auto slot = static_cast<int32_t>(trace_.slots.size());
   if (storage.buffer) slot = inputs_.try_emplace(storage.buffer.get(), slot).first->second;
   if (slot == std::ssize(trace_.slots)) {
@@ -42,8 +42,8 @@ int32_t Tape::slot_for(Storage& storage, bool writes) {
   return slot;
 }
 
-// A new slot that has a remainder's part in its place, and nothing else.
-int32_t Tape::stand_in(const Tape& remainder) {
+// A new slot that holds a remainder's computed part at its usual offset, and zeros elsewhere.
+int32_t PendingCalls::slot_with_part(const PendingCalls& remainder) {
   const auto slot = static_cast<int32_t>(trace_.slots.size());
   trace_.slots.insert(trace_.slots.end(), remainder.trace_.slots.begin(),
                       remainder.trace_.slots.begin() + 2);
@@ -52,54 +52,33 @@ int32_t Tape::stand_in(const Tape& remainder) {
   return slot;
 }
 
-// A slot that is viewed in several places is computed whole.
-void Tape::note_view(const Storage& storage, const Part& part) {
-  std::optional<Part>& first = views_.try_emplace(storage.slot, part).first->second;
-  if (first && !first->contains(part.footprint, part.offset)) first.reset();
-}
-
-Version Tape::version_of(const Storage& storage) {
-  for (const Slot& each : std::span(trace_.slots).subspan(versions_.size())) {
-    versions_.push_back(first_version(each.buffer, each.bytes));
-  }
-  for (; steps_derived_ < trace_.steps.size(); ++steps_derived_) derive_step(steps_derived_);
-  return versions_[storage.slot];
-}
-
-void Tape::derive_step(size_t position) {
-  const Step& step = trace_.steps[position];
-  std::vector<SymbolicAccess> accesses;
-  for (const auto [slot, offset] : trace_.accesses_of(step)) {
-    accesses.push_back({slot >= 0 ? &versions_[slot] : nullptr, offset});
-  }
-  derive(step.recipe, accesses, trace_.scalars_of(position), step.site);
-}
-
-std::exception_ptr Tape::run() {
-  const Busy busy;
-  DeviceLock lock(device_mutex());
+std::exception_ptr PendingCalls::run() {
+  const BlockingScope blocking;
+  EngineLock lock(engine_mutex());
   require(!is_running_here(),
           "an operator or signal handler used a device tensor that is still being computed");
-  device_changed().wait(lock, [&] { return !is_running(); });
-  if (trace_.steps.empty()) return nullptr;
+  engine_changed().wait(lock, [&] { return !is_running(); });
+  if (trace_.calls.empty()) return nullptr;
   runner_ = std::this_thread::get_id();
   for (size_t slot = 0; slot < targets_.size(); ++slot) {
     trace_.slots[slot].needed = targets_[slot] != nullptr;
   }
-  const std::vector<PutOff> parts = put_off_products();
+  std::vector<DeferredProduct> products;
+  if (mode() == Mode::Compile || mode() == Mode::Strict) products = views_.defer_products(trace_);
+  targets_.resize(trace_.slots.size());
   versions_.clear();  // they would keep buffers from being donated
-  steps_derived_ = 0;
-  // Letting go of a CPU tensor's memory may take the interpreter's lock, so it waits for ours.
-  std::vector<BufferRef> lent;
+  // Freeing a CPU tensor's memory may take the interpreter's lock, so keep it until we have
+  // unlocked.
+  std::vector<BufferRef> borrowed;
   for (const Slot& slot : trace_.slots) {
-    if (slot.borrowed) lent.push_back(slot.buffer);
+    if (slot.borrowed) borrowed.push_back(slot.buffer);
   }
   lock.unlock();
 
   const auto stop_running = [&] {
     lock.lock();
     runner_ = {};
-    device_changed().notify_all();
+    engine_changed().notify_all();
   };
   Outcome outcome;
   try {
@@ -112,42 +91,31 @@ std::exception_ptr Tape::run() {
     throw;
   }
   const bool is_own = this->is_own();
-  std::exception_ptr for_owner = outcome.error && !is_own ? durable(outcome.error) : nullptr;
+  std::exception_ptr for_owner =
+      outcome.error && !is_own ? embedder().shareable(outcome.error) : nullptr;
   stop_running();
-  for (const PutOff& each : parts) leave_remainder(each, outcome);
+  for (const DeferredProduct& each : products) leave_remainder(each, outcome);
   commit(outcome);
   if (!error) error = std::move(for_owner);
   lock.unlock();
   return is_own ? outcome.error : nullptr;
 }
 
-std::vector<PutOff> Tape::put_off_products() {
-  std::vector<PutOff> parts;
-  if (mode() != Mode::Compile && mode() != Mode::Strict) return parts;
-  for (const auto& [slot, part] : views_) {
-    if (!part || targets_[slot] == nullptr) continue;
-    if (std::optional<PutOff> each = put_off(trace_, slot, *part))
-      parts.push_back(*std::move(each));
-  }
-  targets_.resize(trace_.slots.size());
-  return parts;
-}
-
-void Tape::leave_remainder(const PutOff& put_off, const Outcome& outcome) {
-  Storage* const storage = std::exchange(targets_[put_off.slot], nullptr);
+void PendingCalls::leave_remainder(const DeferredProduct& product, const Outcome& outcome) {
+  Storage* const storage = std::exchange(targets_[product.slot], nullptr);
   if (storage == nullptr) return;
   storage->writer.reset();
-  if (!outcome.lost.empty()) storage->error = outcome.lost[put_off.part_slot];
+  if (!outcome.lost.empty()) storage->error = outcome.lost[product.part_slot];
   if (storage->error) return;
-  Tape& rest = *(storage->writer = std::make_shared<Tape>());
-  rest.trace_ = remainder_of(trace_, put_off);
+  PendingCalls& rest = *(storage->writer = std::make_shared<PendingCalls>());
+  rest.trace_ = remainder_of(trace_, product);
   rest.targets_.resize(rest.trace_.slots.size());
   rest.targets_[storage->slot = 0] = storage;
-  rest.part_ = put_off.part;
+  rest.part_ = product.part;
   rest.disown();
 }
 
-void Tape::commit(const Outcome& outcome) {
+void PendingCalls::commit(const Outcome& outcome) {
   for (size_t slot = 0; slot < targets_.size(); ++slot) {
     Storage* const storage = targets_[slot];
     if (storage == nullptr) continue;
@@ -156,13 +124,13 @@ void Tape::commit(const Outcome& outcome) {
     if (!storage->error) storage->buffer = std::move(trace_.slots[slot].buffer);
   }
   trace_.slots.clear();
-  trace_.steps.clear();
-  trace_.accesses.clear();
+  trace_.calls.clear();
+  trace_.refs.clear();
   trace_.scalars.clear();
   targets_.clear();
   inputs_.clear();
   views_.clear();
-  cutter_.restart();
+  auto_flush_.restart();
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

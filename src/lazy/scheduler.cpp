@@ -2,60 +2,62 @@
 
 #include <unordered_map>
 
-#include "bridge/device/process.h"
+#include "lazy/engine_lock.h"
 #include "lazy/observer.h"
 #include "lazy/pending_calls.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 namespace {
 
 thread_local std::vector<CallRef>* captured = nullptr;
 
-// When its thread ends, a tape lives on for as long as a storage waits for it.
-struct ThreadTape {
-  std::shared_ptr<Tape> tape = std::make_shared<Tape>();
+// After its thread has ended, a list of pending calls lives for as long as a storage waits for it.
+struct ThreadState {
+  std::shared_ptr<PendingCalls> pending = std::make_shared<PendingCalls>();
 
-  ~ThreadTape() {
-    const DeviceLock lock(device_mutex());
-    for (Tape* each = tape.get(); each != nullptr; each = each->inner.get()) each->disown();
+  ~ThreadState() {
+    const EngineLock lock(engine_mutex());
+    for (PendingCalls* each = pending.get(); each != nullptr; each = each->inner.get())
+      each->disown();
   }
 };
 
-// Call with the device's mutex held.
-Tape& own_tape() {
-  thread_local const ThreadTape own;
-  Tape* tape = own.tape.get();
-  while (tape->is_running_here()) {
-    if (!tape->inner) tape->inner = std::make_shared<Tape>();
-    tape = tape->inner.get();
+// Call with the engine's mutex held.
+PendingCalls& own_pending_calls() {
+  thread_local const ThreadState own;
+  PendingCalls* pending = own.pending.get();
+  while (pending->is_running_here()) {
+    if (!pending->inner) pending->inner = std::make_shared<PendingCalls>();
+    pending = pending->inner.get();
   }
-  return *tape;
+  return *pending;
 }
 
-void run_unlocked(Tape& tape, DeviceLock& lock, std::string_view why) {
+void run_unlocked(PendingCalls& pending, EngineLock& lock, std::string_view why) {
   const std::string_view foreign =
-      tape.is_remainder() ? "more was read of a product than the view that had been computed"
-                          : "a value was pending on another thread";
-  const Because because({tape.is_own() ? why : foreign});
-  if (tape.is_own() && !tape.is_running()) require_cut_allowed(Because::current());
-  const std::shared_ptr<Tape> held = tape.shared_from_this();
+      pending.is_remainder() ? "more was read of a product than the view that had been computed"
+                             : "a value was pending on another thread";
+  const FlushScope flush_scope({pending.is_own() ? why : foreign});
+  if (pending.is_own() && !pending.is_running()) require_flush_allowed(FlushScope::current());
+  const std::shared_ptr<PendingCalls> held = pending.shared_from_this();
   lock.unlock();
-  if (const std::exception_ptr error = tape.run()) std::rethrow_exception(error);
+  if (const std::exception_ptr error = pending.run()) std::rethrow_exception(error);
   lock.lock();
 }
 
-void raise_kept_error(Tape& tape) {
-  if (tape.error) std::rethrow_exception(std::exchange(tape.error, nullptr));
+void raise_kept_error(PendingCalls& pending) {
+  if (pending.error) std::rethrow_exception(std::exchange(pending.error, nullptr));
 }
 
-// Another tape that must run before `tape` can take a call on these tensors.
-Tape* blocker(Tape& tape, const Recipe& recipe, std::span<const Location> locations) {
-  if (tape.is_running()) return &tape;
+// The list that must run before `pending` can take a call on these tensors, if there is one.
+PendingCalls* blocker(PendingCalls& pending, const CallSpec& spec,
+                      std::span<const Location> locations) {
+  if (pending.is_running()) return &pending;
   for (size_t index = 0; index < locations.size(); ++index) {
     const auto [storage, offset] = locations[index];
-    Tape* const writer = storage == nullptr ? nullptr : storage->writer.get();
-    if (writer == nullptr || writer == &tape) continue;
-    if (!writer->has_part(recipe.tensors[index], offset)) return writer;
+    PendingCalls* const writer = storage == nullptr ? nullptr : storage->writer.get();
+    if (writer == nullptr || writer == &pending) continue;
+    if (!writer->has_part(spec.tensors[index], offset)) return writer;
   }
   return nullptr;
 }
@@ -63,12 +65,12 @@ Tape* blocker(Tape& tape, const Recipe& recipe, std::span<const Location> locati
 constexpr std::string_view kValueNeeded = "a value was read on the host";
 
 // Raises the error of any storage whose contents the call needs. Returns whether one is symbolic.
-bool inspect_arguments(const Recipe& recipe, std::span<const Location> locations) {
+bool inspect_arguments(const CallSpec& spec, std::span<const Location> locations) {
   bool is_symbolic = false;
-  for (int index = 0; index < recipe.arguments; ++index) {
+  for (int index = 0; index < spec.arguments; ++index) {
     const Storage* const storage = locations[index].storage;
     if (storage == nullptr || (!storage->error && !storage->symbolic)) continue;
-    const Footprint& footprint = recipe.tensors[index];
+    const Footprint& footprint = spec.tensors[index];
     if (storage->error && uses_contents(footprint, storage->bytes)) {
       std::rethrow_exception(storage->error);
     }
@@ -77,28 +79,27 @@ bool inspect_arguments(const Recipe& recipe, std::span<const Location> locations
   return is_symbolic;
 }
 
-// Its writer, if it has one, is not running.
+// The writer of `storage`, if it has one, must not be running.
 Version current_version(const Storage& storage) {
   if (storage.symbolic) return storage.symbolic;
   if (storage.writer) return storage.writer->version_of(storage);
   return first_version(storage.buffer, storage.bytes);
 }
 
-void record_symbolic(std::shared_ptr<const Recipe> recipe, std::span<const Location> locations,
+void record_symbolic(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
                      std::span<const int64_t> scalars, int32_t site) {
   std::unordered_map<Storage*, Version> versions;
-  std::vector<SymbolicAccess> accesses;
+  std::vector<SymbolicRef> refs;
   for (size_t index = 0; index < locations.size(); ++index) {
     const auto [storage, offset] = locations[index];
-    accesses.push_back({nullptr, offset});
+    refs.push_back({nullptr, offset});
     if (storage == nullptr) continue;
-    const bool is_foreign = storage->writer || (storage->buffer && recipe->tensors[index].written);
-    require(captured == nullptr || !is_foreign, recipe->name,
+    const bool is_foreign = storage->writer || (storage->buffer && spec->tensors[index].written);
+    require(captured == nullptr || !is_foreign, spec->name,
             " cannot be replayed: it writes to, or waits for, a tensor that is not an input");
-    accesses.back().version =
-        &versions.try_emplace(storage, current_version(*storage)).first->second;
+    refs.back().version = &versions.try_emplace(storage, current_version(*storage)).first->second;
   }
-  const CallRef call = derive(std::move(recipe), accesses, scalars, site);
+  const CallRef call = make_symbolic_call(std::move(spec), refs, scalars, site);
   if (captured != nullptr) captured->push_back(call);
   for (auto& [storage, version] : versions) {
     if (version.writer != call) continue;
@@ -112,35 +113,35 @@ void record_symbolic(std::shared_ptr<const Recipe> recipe, std::span<const Locat
 
 }  // namespace
 
-void record(std::shared_ptr<const Recipe> recipe, std::span<const Location> locations,
+void record(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
             std::span<const int64_t> scalars) {
   const int32_t site = current_site();
-  DeviceLock lock(device_mutex());
-  Tape& tape = own_tape();
-  while (Tape* const other = blocker(tape, *recipe, locations))
+  EngineLock lock(engine_mutex());
+  PendingCalls& pending = own_pending_calls();
+  while (PendingCalls* const other = blocker(pending, *spec, locations))
     run_unlocked(*other, lock, kValueNeeded);
-  raise_kept_error(tape);
-  if (inspect_arguments(*recipe, locations) || captured != nullptr) [[unlikely]] {
-    return record_symbolic(std::move(recipe), locations, scalars, site);
+  raise_kept_error(pending);
+  if (inspect_arguments(*spec, locations) || captured != nullptr) [[unlikely]] {
+    return record_symbolic(std::move(spec), locations, scalars, site);
   }
 
-  const bool is_long = tape.append(std::move(recipe), locations, scalars, site);
-  const Cuts policy = cuts();
-  if (policy == Cuts::AfterEachCall) return run_unlocked(tape, lock, "eager mode is on");
-  if (policy == Cuts::AsNeeded && is_long)
-    run_unlocked(tape, lock, "the recording reached its bound");
+  const bool is_due = pending.append(std::move(spec), locations, scalars, site);
+  const FlushPolicy policy = flush_policy();
+  if (policy == FlushPolicy::AfterEachCall) return run_unlocked(pending, lock, "eager mode is on");
+  if (policy == FlushPolicy::AsNeeded && is_due)
+    run_unlocked(pending, lock, "the recording reached its bound");
 }
 
 void flush() {
-  DeviceLock lock(device_mutex());
-  Tape& tape = own_tape();
-  if (!tape.is_empty()) run_unlocked(tape, lock, "a sync");
-  raise_kept_error(tape);
+  EngineLock lock(engine_mutex());
+  PendingCalls& pending = own_pending_calls();
+  if (!pending.is_empty()) run_unlocked(pending, lock, "a sync");
+  raise_kept_error(pending);
 }
 
 uint64_t take_digest() {
-  const DeviceLock lock(device_mutex());
-  return own_tape().take_digest();
+  const EngineLock lock(engine_mutex());
+  return own_pending_calls().take_digest();
 }
 
 std::vector<CallRef>* capture_calls(std::vector<CallRef>* calls) {
@@ -150,7 +151,7 @@ std::vector<CallRef>* capture_calls(std::vector<CallRef>* calls) {
 bool is_capturing() { return captured != nullptr; }
 
 Version version_of(Storage& storage) {
-  DeviceLock lock(device_mutex());
+  EngineLock lock(engine_mutex());
   while (storage.writer && storage.writer->is_running()) {
     run_unlocked(*storage.writer, lock, kValueNeeded);
   }
@@ -159,32 +160,32 @@ Version version_of(Storage& storage) {
 }
 
 bool is_symbolic(const Storage& storage) {
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   return static_cast<bool>(storage.symbolic);
 }
 
 bool is_pending(const Storage& storage) {
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   return storage.writer || storage.symbolic;
 }
 
 BufferRef contents(Storage& storage) {
-  DeviceLock lock(device_mutex());
+  EngineLock lock(engine_mutex());
   while (storage.writer) run_unlocked(*storage.writer, lock, kValueNeeded);
-  if (storage.symbolic) refuse_to_read_placeholder();
-  raise_kept_error(own_tape());
+  if (storage.symbolic) throw_placeholder_read();
+  raise_kept_error(own_pending_calls());
   if (storage.error) std::rethrow_exception(storage.error);
   return storage.buffer;
 }
 
 void note_view(Storage& storage, const Part& part) {
-  const DeviceLock lock(device_mutex());
-  Tape* const writer = storage.writer.get();
+  const EngineLock lock(engine_mutex());
+  PendingCalls* const writer = storage.writer.get();
   if (writer != nullptr && !writer->is_running()) writer->note_view(storage, part);
 }
 
 bool run_up_to_remainder(Storage& storage, const Part& part) {
-  DeviceLock lock(device_mutex());
+  EngineLock lock(engine_mutex());
   while (storage.writer && !storage.writer->is_remainder()) {
     run_unlocked(*storage.writer, lock, kValueNeeded);
   }
@@ -192,17 +193,17 @@ bool run_up_to_remainder(Storage& storage, const Part& part) {
 }
 
 bool is_blank(const Storage& storage) {
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   return !storage.buffer && !storage.writer && !storage.error && !storage.symbolic;
 }
 
 void set_contents(Storage& storage, BufferRef buffer) {
-  DeviceLock lock(device_mutex());
+  EngineLock lock(engine_mutex());
   while (storage.writer) run_unlocked(*storage.writer, lock, kValueNeeded);
-  storage.buffer.swap(buffer);  // the old one goes after the lock
+  storage.buffer.swap(buffer);  // the old buffer is freed after the unlock
   storage.symbolic = {};
   storage.error = nullptr;
-  own_tape().hold(storage.bytes);
+  own_pending_calls().hold(storage.bytes);
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

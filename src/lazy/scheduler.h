@@ -1,40 +1,48 @@
-// Each thread's tape: which one takes a call, and which must run before a value can be read.
+// The engine's entry points. They decide which thread's list takes a call, and which lists must run
+// before a value can be read.
 #pragma once
 
+#include "lazy/deferred_product.h"
 #include "lazy/storage.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
-// Adds a call to this thread's tape, which runs if that makes it long enough. There is one
-// location for each of the recipe's tensors. A call that reads a symbolic storage goes on no tape,
-// and makes the storages that it writes symbolic.
-void record(std::shared_ptr<const Recipe> recipe, std::span<const Location> locations,
+// Adds a call to this thread's pending calls, and flushes them if the policy says so. There is one
+// location for each of the spec's tensors. A call that reads a symbolic storage is never run: it
+// makes the storages that it writes symbolic too.
+void record(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
             std::span<const int64_t> scalars);
 
-// Runs this thread's tape, and raises its first error. A Because may say why.
+// Runs this thread's pending calls, and raises their first error. A FlushScope may give the cause.
 void flush();
 
-// Sums up the calls that this thread has recorded since it last asked.
+// A hash of the calls that this thread has recorded since it last asked.
 uint64_t take_digest();
 
-// While `calls` is set, all of this thread's calls are symbolic, and are added to it. Returns what
-// it replaces.
+// While `calls` is set, all of this thread's calls are symbolic, and are added to it. Returns the
+// previous value.
 std::vector<CallRef>* capture_calls(std::vector<CallRef>* calls);
 bool is_capturing();
 
-// How the contents of `storage` come about. This runs nothing.
+// The symbolic value of `storage`. This runs nothing.
 Version version_of(Storage& storage);
 bool is_symbolic(const Storage& storage);
-// Whether reading `storage` would run a tape, or fail for want of a placeholder's value.
+// Whether reading `storage` would flush, or fail because it depends on a placeholder.
 bool is_pending(const Storage& storage);
 
-// Runs the tape that `storage` waits for, if any. Null if nothing was ever written.
+// Runs the calls that `storage` waits for, if any. Null if nothing was ever written.
 BufferRef contents(Storage& storage);
+
+// Notes that a small view of `storage` was taken, so that a flush may compute only that part.
+void note_view(Storage& storage, const Part& part);
+// Runs what `storage` waits for, except the remainder of a deferred product. Returns whether such a
+// remainder is left, with `part` already computed.
+bool run_up_to_remainder(Storage& storage, const Part& part);
 
 // Whether nothing was ever written to `storage`.
 bool is_blank(const Storage& storage);
 
-// Replaces all of the contents at once, with no regard for pending checks.
+// Replaces all of the contents at once, even if an earlier pending call is going to fail.
 void set_contents(Storage& storage, BufferRef buffer);
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

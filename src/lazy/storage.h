@@ -1,36 +1,28 @@
-// Lazy storages, and the addresses by which PyTorch knows them.
+// A storage whose contents may still be pending.
 #pragma once
 
 #include <llvm/ADT/ilist_node.h>
 
 #include "lazy/symbolic_values.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
-class Tape;
+class PendingCalls;
 
-// The state behind a device storage's DataPtr. The device's mutex guards the mutable part.
+// The state behind a device tensor's storage. The engine's mutex guards its mutable fields.
 struct Storage : llvm::ilist_node<Storage> {
-  // Its address as PyTorch sees it: the start of a range that is its own and is never mapped.
+  // Its address as PyTorch sees it: the start of a unique range that is never mapped.
   uintptr_t token = 0;
   int64_t bytes = 0;
 
   // At most one of these four is set. With none, nothing was written yet.
   BufferRef buffer;
-  std::shared_ptr<Tape> writer;
+  std::shared_ptr<PendingCalls> writer;
   std::exception_ptr error;
   Version symbolic;       // it depends on a placeholder
   int32_t slot = -1;      // in `writer`
-  bool borrowed = false;  // as for Slot
+  bool borrowed = false;  // as in Slot
 };
-
-Storage* new_storage(int64_t bytes);
-void delete_storage(void* storage);
-// The storage whose range holds `address`, or null. This searches them all.
-Storage* storage_at(uintptr_t address);
-bool device_was_used();
-// The size of all storages that have their contents.
-int64_t bytes_in_use();
 
 // Where a tensor starts. An empty one needs no storage.
 struct Location {
@@ -38,4 +30,4 @@ struct Location {
   int64_t offset = 0;  // in bytes
 };
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

@@ -1,11 +1,11 @@
-#include "lazy/storage.h"
+#include "lazy/storage_registry.h"
 
 #include <llvm/ADT/simple_ilist.h>
 
-#include "bridge/device/process.h"
+#include "lazy/engine_lock.h"
 #include "lazy/pending_calls.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 namespace {
 
 // Addresses that no processor maps. The range wraps around after 2^62 bytes.
@@ -24,25 +24,25 @@ Storages& storages() {
 
 }  // namespace
 
-Storage* new_storage(int64_t bytes) {
+OwnedStorage new_storage(int64_t bytes) {
   auto storage = std::make_unique<Storage>();
   storage->bytes = bytes;
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   storage->token = kFirstToken + storages().used % kFirstToken;
   storages().used += (bytes / kTokenAlignment + 1) * kTokenAlignment;
   storages().all.push_front(*storage);
-  return storage.release();
+  return OwnedStorage(storage.release());
 }
 
 void delete_storage(void* storage) {
   const std::unique_ptr<Storage> dead(static_cast<Storage*>(storage));
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   storages().all.remove(*dead);
   if (dead->writer) dead->writer->forget(*dead);
 }
 
 Storage* storage_at(uintptr_t address) {
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   for (Storage& storage : storages().all) {
     if (address - storage.token <= static_cast<uintptr_t>(storage.bytes)) return &storage;
   }
@@ -50,12 +50,12 @@ Storage* storage_at(uintptr_t address) {
 }
 
 bool device_was_used() {
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   return storages().used > 0;
 }
 
 int64_t bytes_in_use() {
-  const DeviceLock lock(device_mutex());
+  const EngineLock lock(engine_mutex());
   int64_t bytes = 0;
   for (const Storage& storage : storages().all) {
     const bool had_contents = storage.writer && storage.writer->has_old_contents(storage);
@@ -64,4 +64,4 @@ int64_t bytes_in_use() {
   return bytes;
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

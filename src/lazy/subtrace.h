@@ -1,23 +1,25 @@
-// A replay is one step that stands for many. It is expanded only when its graph is new, or fails.
+// A subtrace is one call that stands for many, such as a function that torch.compile has captured.
+// It is expanded only when the graph around it is new, fails or is observed.
 #pragma once
 
 #include "lazy/to_graph.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
-bool has_replays(Steps steps);
+bool has_subtraces(Calls calls);
 
-// Puts each replay's own steps in its place. They get new slots and accesses, after the others.
-// Returns, for every access, the one that it is a part of: itself, if it was there before.
-std::vector<int32_t> expand_replays(Trace& trace);
+// Replaces each such call by the calls of its subtrace. Their slots and tensor references are added
+// after the existing ones. Returns, for every reference, its parent: the outer call's reference
+// that it lies within, or else itself.
+std::vector<int32_t> expand_subtraces(Trace& trace);
 
-// A copy of some steps with their replays expanded.
-struct Expanded {
-  Expanded(const Trace& source, Steps steps, std::span<const Usage> source_usage);
+// A copy of some calls with their subtraces expanded.
+struct ExpandedTrace {
+  ExpandedTrace(const Trace& source, Calls calls, std::span<const Usage> source_usage);
 
   Trace trace;
-  std::vector<int32_t> wholes;  // as expand_replays returns them
+  std::vector<int32_t> parents;  // as expand_subtraces returns them
   std::vector<Usage> usage;
 };
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

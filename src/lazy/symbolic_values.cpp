@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
 struct SymbolicCall {
   struct Operand {
@@ -17,8 +17,8 @@ struct SymbolicCall {
   SymbolicCall(const SymbolicCall&) = delete;
   SymbolicCall& operator=(const SymbolicCall&) = delete;
 
-  // A chain of calls may be far longer than the stack is deep, so only the outermost destructor
-  // lets go of any.
+  // A chain of calls may be long enough for recursive destruction to overflow the stack, so the
+  // outermost destructor frees them all in a loop.
   ~SymbolicCall() {
     thread_local std::vector<CallRef>* orphans = nullptr;
     std::vector<CallRef> own;
@@ -33,7 +33,7 @@ struct SymbolicCall {
     orphans = nullptr;
   }
 
-  std::shared_ptr<const Recipe> recipe;
+  std::shared_ptr<const CallSpec> spec;
   std::vector<Operand> operands;
   std::vector<int64_t> scalars;
   int64_t order = 0;
@@ -42,9 +42,9 @@ struct SymbolicCall {
 
 namespace {
 
-// A storage gets a new seed each time that it is read while it has real contents.
-const void* identity(const Slot& seed) {
-  return seed.buffer ? static_cast<const void*>(seed.buffer.get()) : &seed;
+// A storage with real contents gets a new initial Slot at each read, so its buffer identifies it.
+const void* identity(const Slot& initial) {
+  return initial.buffer ? static_cast<const void*>(initial.buffer.get()) : &initial;
 }
 
 std::vector<const SymbolicCall*> ancestry(std::span<const CallRef> calls) {
@@ -64,10 +64,10 @@ std::vector<const SymbolicCall*> ancestry(std::span<const CallRef> calls) {
 }  // namespace
 
 void Placeholder::download(int64_t /*offset*/, int64_t /*bytes*/, void* /*destination*/) const {
-  refuse_to_read_placeholder();
+  throw_placeholder_read();
 }
 
-void refuse_to_read_placeholder() {
+void throw_placeholder_read() {
   throw Error("this tensor has no value: it is a placeholder, or is computed from one");
 }
 
@@ -75,29 +75,30 @@ Version first_version(BufferRef buffer, int64_t bytes) {
   return {std::make_shared<const Slot>(Slot{std::move(buffer), bytes}), nullptr};
 }
 
-bool same_seed(const Version& a, const Version& b) {
-  return identity(*a.seed) == identity(*b.seed);
+bool same_storage(const Version& a, const Version& b) {
+  return identity(*a.initial) == identity(*b.initial);
 }
 
-CallRef derive(std::shared_ptr<const Recipe> recipe, std::span<const SymbolicAccess> accesses,
-               std::span<const int64_t> scalars, int32_t site) {
+CallRef make_symbolic_call(std::shared_ptr<const CallSpec> spec, std::span<const SymbolicRef> refs,
+                           std::span<const int64_t> scalars, int32_t site) {
   static std::atomic<int64_t> count = 0;
   const auto call = std::make_shared<SymbolicCall>();
   call->scalars.assign(scalars.begin(), scalars.end());
   call->order = ++count;
   call->site = site;
-  for (size_t index = 0; index < accesses.size(); ++index) {
-    const auto [version, offset] = accesses[index];
+  for (size_t index = 0; index < refs.size(); ++index) {
+    const auto [version, offset] = refs[index];
     SymbolicCall::Operand& operand = call->operands.emplace_back();
     if (version == nullptr) continue;
     operand = {*version, offset};
-    if (!uses_contents(recipe->tensors[index], version->seed->bytes)) operand.before.writer.reset();
+    if (!uses_contents(spec->tensors[index], version->initial->bytes))
+      operand.before.writer.reset();
   }
-  for (size_t index = 0; index < accesses.size(); ++index) {
-    Version* const version = accesses[index].version;
-    if (version != nullptr && recipe->tensors[index].written) version->writer = call;
+  for (size_t index = 0; index < refs.size(); ++index) {
+    Version* const version = refs[index].version;
+    if (version != nullptr && spec->tensors[index].written) version->writer = call;
   }
-  call->recipe = std::move(recipe);
+  call->spec = std::move(spec);
   return call;
 }
 
@@ -106,19 +107,38 @@ Trace gather(std::span<const CallRef> calls, std::span<const Version> first) {
   llvm::DenseMap<const void*, int32_t> slots;
   const auto slot_for = [&](const Version& version) {
     if (!version) return -1;
-    const auto [entry, is_new] = slots.try_emplace(identity(*version.seed), trace.slots.size());
-    if (is_new) trace.slots.push_back(*version.seed);
+    const auto [entry, is_new] = slots.try_emplace(identity(*version.initial), trace.slots.size());
+    if (is_new) trace.slots.push_back(*version.initial);
     return entry->second;
   };
   std::ranges::for_each(first, slot_for);
   invariant(trace.slots.size() == first.size(), "a storage was listed twice");
   for (const SymbolicCall* call : ancestry(calls)) {
-    llvm::SmallVector<Access, 8> accesses;
-    for (const auto& [before, offset] : call->operands)
-      accesses.push_back({slot_for(before), offset});
-    trace.append(call->recipe, accesses, call->scalars, call->site);
+    ShortVector<TensorRef, 8> refs;
+    for (const auto& [before, offset] : call->operands) refs.push_back({slot_for(before), offset});
+    trace.append(call->spec, refs, call->scalars, call->site);
   }
   return trace;
+}
+
+Version TraceVersions::of_slot(const Trace& trace, int32_t slot) {
+  for (const Slot& each : std::span(trace.slots).subspan(versions_.size())) {
+    versions_.push_back(first_version(each.buffer, each.bytes));
+  }
+  for (; calls_seen_ < trace.calls.size(); ++calls_seen_) {
+    const TracedCall& call = trace.calls[calls_seen_];
+    std::vector<SymbolicRef> refs;
+    for (const TensorRef& ref : trace.refs_of(call)) {
+      refs.push_back({ref.slot >= 0 ? &versions_[ref.slot] : nullptr, ref.offset});
+    }
+    make_symbolic_call(call.spec, refs, trace.scalars_of(calls_seen_), call.site);
+  }
+  return versions_[slot];
+}
+
+void TraceVersions::clear() {
+  versions_.clear();
+  calls_seen_ = 0;
 }
 
 bool uses_contents(const Footprint& footprint, int64_t storage_bytes) {
@@ -126,4 +146,4 @@ bool uses_contents(const Footprint& footprint, int64_t storage_bytes) {
   return footprint.read || (footprint.written && !replaces);
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

@@ -1,24 +1,25 @@
-// Values told by how they come about. Calls that depend on a placeholder never run, so they are not
-// kept on a tape but with the storages that they write, and go when those do.
+// Symbolic values: a value described by the calls that compute it. A call that depends on a
+// placeholder can never run, so it is not kept among the pending calls. The storages that it writes
+// own it, and it is freed with the last of them.
 #pragma once
 
 #include "lazy/trace.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
 struct SymbolicCall;
 using CallRef = std::shared_ptr<const SymbolicCall>;
 
 // What a storage holds at one time.
 struct Version {
-  // What it held before any symbolic call wrote to it. This is also its identity.
-  std::shared_ptr<const Slot> seed;
-  CallRef writer;  // the last one that did
+  // What the storage held before any symbolic call wrote to it. This also identifies the storage.
+  std::shared_ptr<const Slot> initial;
+  CallRef writer;  // the last symbolic call that wrote to it
 
-  explicit operator bool() const { return seed != nullptr; }
+  explicit operator bool() const { return initial != nullptr; }
 };
 
-// The buffer of a placeholder's seed. It has a size, and no bytes.
+// A placeholder's initial buffer. It has a size, and no bytes.
 class Placeholder final : public Buffer {
  public:
   explicit Placeholder(Footprint footprint) : footprint(std::move(footprint)) {}
@@ -30,30 +31,42 @@ class Placeholder final : public Buffer {
   Footprint footprint;
 };
 
-// What reading a value that depends on a placeholder throws.
-[[noreturn]] void refuse_to_read_placeholder();
+// Throws the error for reading a value that depends on a placeholder.
+[[noreturn]] void throw_placeholder_read();
 
 // A storage that holds `buffer`, or that is blank if that is null.
 Version first_version(BufferRef buffer, int64_t bytes);
 
-struct SymbolicAccess {
+struct SymbolicRef {
   Version* version = nullptr;  // none for an empty tensor
   int64_t offset = 0;
 };
 
-// Makes a call with one access for each of the recipe's tensors, and moves on the versions that it
-// writes.
-CallRef derive(std::shared_ptr<const Recipe> recipe, std::span<const SymbolicAccess> accesses,
-               std::span<const int64_t> scalars, int32_t site);
+// Takes one reference for each of the spec's tensors, and advances the versions that it writes.
+CallRef make_symbolic_call(std::shared_ptr<const CallSpec> spec, std::span<const SymbolicRef> refs,
+                           std::span<const int64_t> scalars, int32_t site);
 
-// `calls` and all that they depend on, in program order. Slot i stands for the seed of `first[i]`;
-// no two of those may be the same.
+// A trace of `calls` and all that they depend on, in program order. Slot i is the initial value of
+// `first[i]`. No two of `first` may be versions of the same storage.
 Trace gather(std::span<const CallRef> calls, std::span<const Version> first);
+
+// The versions of a growing trace's slots. They are built only when asked for, by a dump or by a
+// symbolic call that reads a pending value.
+class TraceVersions {
+ public:
+  // What `slot` holds after all of the calls that `trace` has so far.
+  Version of_slot(const Trace& trace, int32_t slot);
+  void clear();
+
+ private:
+  std::vector<Version> versions_;
+  size_t calls_seen_ = 0;
+};
 
 // Whether a call needs what a storage held before it.
 bool uses_contents(const Footprint& footprint, int64_t storage_bytes);
 
 // Whether the two are versions of one storage.
-bool same_seed(const Version& a, const Version& b);
+bool same_storage(const Version& a, const Version& b);
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

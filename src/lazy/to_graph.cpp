@@ -5,7 +5,7 @@
 
 #include "ir/builder.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 namespace {
 
 // A window's axes from the outermost in memory to the innermost. Unit axes stay where they are.
@@ -25,8 +25,8 @@ Dims memory_order(const Window& window) {
   return order;
 }
 
-// The array of `bytes` that `footprint` most likely is a part of. Any shape would be right, but
-// this one makes a whole tensor need no view and a slice look like one.
+// The type of the array of `bytes` that `footprint` is most likely a part of. Any shape would be
+// correct, but with this one a whole tensor needs no view, and a slice is a plain slice.
 Type array_around(const Footprint& footprint, int64_t bytes) {
   if (bytes % size_of(footprint.dtype) != 0) return {DType::U8, {bytes}};
   const Window& window = footprint.window;
@@ -56,7 +56,7 @@ Window moved(const Footprint& footprint, int64_t offset) {
   return window;
 }
 
-// Some bytes of `contents`, with whatever element type comes cheapest.
+// A range of the bytes of `contents`, in its own element type if the range is aligned for that.
 Value byte_range(Value contents, int64_t offset, int64_t bytes) {
   if (bytes == contents.type().bytes()) return contents;
   const int64_t size = size_of(contents.dtype());
@@ -99,14 +99,14 @@ class Builder {
   Builder(const Trace& trace, std::span<const Usage> usage)
       : trace_(trace), usage_(usage), contents_(trace.slots.size()) {}
 
-  TraceGraph build(Steps steps, Route route) && {
-    for (const Step& step : steps) {
+  TraceGraph build(Calls calls, Route route) && {
+    for (const TracedCall& call : calls) {
       ++graph().current_origin;
-      const Recipe& recipe = *step.recipe;
-      if (uses_body(recipe, route)) {
-        inline_body(step);
+      const CallSpec& spec = *call.spec;
+      if (uses_body(spec, route)) {
+        inline_body(call);
       } else {
-        call_library(step);
+        call_fallback(call);
       }
     }
     for (int32_t slot = 0; slot < std::ssize(contents_); ++slot) {
@@ -131,13 +131,13 @@ class Builder {
     return parameter(graph(), std::ssize(result_.inputs) - 1, std::move(type), donated);
   }
 
-  Source source(const Step& step, int tensor) {
-    const Footprint& footprint = step.recipe->tensors[tensor];
-    const int32_t index = step.first_access + tensor;
-    const auto [number, offset] = trace_.accesses[index];
+  Source source(const TracedCall& call, int tensor) {
+    const Footprint& footprint = call.spec->tensors[tensor];
+    const int32_t index = call.first_ref + tensor;
+    const auto [number, offset] = trace_.refs[index];
     const Slot& slot = trace_.slots[number];
     const Usage& usage = usage_[number];
-    if (!usage.written && (!slot.buffer || usage.scattered)) {
+    if (!usage.written && (!slot.buffer || usage.has_dynamic_offsets)) {
       Type type = array_around(footprint, footprint.bytes);
       if (!slot.buffer) return {full(graph(), type, 0), 0};
       return {add_input({number, index}, std::move(type), false), 0};
@@ -151,101 +151,101 @@ class Builder {
     return {contents, usage.written ? offset : offset - usage.begin};
   }
 
-  Value load(const Step& step, int tensor) {
-    const Footprint& footprint = step.recipe->tensors[tensor];
+  Value load(const TracedCall& call, int tensor) {
+    const Footprint& footprint = call.spec->tensors[tensor];
     if (footprint.bytes == 0) return full(graph(), {footprint.dtype, footprint.window.shape}, 0);
-    const auto [contents, offset] = source(step, tensor);
+    const auto [contents, offset] = source(call, tensor);
     return read(contents, footprint, offset);
   }
 
-  bool fills_storage(const Step& step, int tensor) const {
-    const Footprint& footprint = step.recipe->tensors[tensor];
-    const Access& access = trace_.accesses[step.first_access + tensor];
-    return footprint.dense && footprint.bytes == trace_.slots[access.slot].bytes;
+  bool fills_storage(const TracedCall& call, int tensor) const {
+    const Footprint& footprint = call.spec->tensors[tensor];
+    const TensorRef& ref = trace_.refs[call.first_ref + tensor];
+    return footprint.dense && footprint.bytes == trace_.slots[ref.slot].bytes;
   }
 
-  Value& contents_of(const Step& step, int tensor) {
-    const int32_t slot = trace_.accesses[step.first_access + tensor].slot;
-    // Even unread, the old memory is worth donating.
-    if (usage_[slot].donated && !contents_[slot]) source(step, tensor);
+  Value& contents_of(const TracedCall& call, int tensor) {
+    const int32_t slot = trace_.refs[call.first_ref + tensor].slot;
+    // A donated buffer becomes a parameter even if it is not read, so that its memory is reused.
+    if (usage_[slot].donated && !contents_[slot]) source(call, tensor);
     return contents_[slot];
   }
 
-  void store(const Step& step, int tensor, Value value) {
-    const Footprint& footprint = step.recipe->tensors[tensor];
+  void store(const TracedCall& call, int tensor, Value value) {
+    const Footprint& footprint = call.spec->tensors[tensor];
     if (footprint.bytes == 0) return;
-    if (!fills_storage(step, tensor)) {
-      const auto [contents, offset] = source(step, tensor);
+    if (!fills_storage(call, tensor)) {
+      const auto [contents, offset] = source(call, tensor);
       value = overwritten(contents, footprint, offset, value);
     } else if (!footprint.window.is_contiguous()) {
       value = permute(value, memory_order(footprint.window));
     }
-    contents_of(step, tensor) = value;
+    contents_of(call, tensor) = value;
   }
 
-  void inline_body(const Step& step) {
-    const Recipe& recipe = *step.recipe;
-    const Graph& body = *recipe.body;
+  void inline_body(const TracedCall& call) {
+    const CallSpec& spec = *call.spec;
+    const Graph& body = *spec.body;
     renamed_.resize(body.size());
-    for (NodeId id = 0; id < body.size(); ++id) renamed_[id] = copy_node(step, body[id]);
+    for (NodeId id = 0; id < body.size(); ++id) renamed_[id] = copy_node(call, body[id]);
     auto output = body.outputs.begin();
-    for (int tensor = 0; tensor < std::ssize(recipe.tensors); ++tensor) {
-      if (recipe.tensors[tensor].written) store(step, tensor, {graph(), renamed_[*output++]});
+    for (int tensor = 0; tensor < std::ssize(spec.tensors); ++tensor) {
+      if (spec.tensors[tensor].written) store(call, tensor, {graph(), renamed_[*output++]});
     }
   }
 
-  NodeId copy_node(const Step& step, const Node& original) {
-    if (original.op == Op::Parameter) return load(step, static_cast<int>(original.ints[0])).id();
+  NodeId copy_node(const TracedCall& call, const Node& original) {
+    if (original.op == Op::Parameter) return load(call, static_cast<int>(original.ints[0])).id();
     if (original.op == Op::View) {
       const Value operand(graph(), renamed_[original.operands[0]]);
       return view(operand, original.window(original.type.shape)).id();
     }
     Node node = original;
     for (NodeId& operand : node.operands) operand = renamed_[operand];
-    if (node.op == Op::Scalar) node.ints[0] += step.first_scalar;
+    if (node.op == Op::Scalar) node.ints[0] += call.first_scalar;
     node.origin = graph().current_origin;
     return graph().add(std::move(node));
   }
 
   // The kernel sees each tensor with its real strides, so it behaves exactly as in eager.
-  void call_library(const Step& step) {
-    const Recipe& recipe = *step.recipe;
+  void call_fallback(const TracedCall& call) {
+    const CallSpec& spec = *call.spec;
     auto host = std::make_shared<HostCall>();
-    host->name = recipe.name;
+    host->name = spec.name;
     host->has_effects = true;  // it may raise
-    host->run = [recipe = step.recipe, first = step.first_scalar,
-                 position = graph().current_origin](auto operands, auto scalars, auto results) {
+    host->run = [spec = call.spec, first = call.first_scalar, position = graph().current_origin](
+                    auto operands, auto scalars, auto results) {
       try {
-        recipe->library(operands, scalars.subspan(first), results);
+        spec->fallback(operands, scalars.subspan(first), results);
       } catch (const std::exception&) {
-        throw StepFailed(position, std::current_exception());
+        throw CallFailed(position, std::current_exception());
       }
     };
 
     std::vector<Value> operands;
     std::vector<int> written;
-    for (int tensor = 0; tensor < std::ssize(recipe.tensors); ++tensor) {
-      const Footprint& footprint = recipe.tensors[tensor];
+    for (int tensor = 0; tensor < std::ssize(spec.tensors); ++tensor) {
+      const Footprint& footprint = spec.tensors[tensor];
       if (footprint.bytes == 0) continue;
       if (footprint.written) written.push_back(tensor);
-      if (tensor >= recipe.arguments) {
+      if (tensor >= spec.arguments) {
         host->results.push_back({array_around(footprint, footprint.bytes)});
         continue;
       }
-      const auto [contents, offset] = source(step, tensor);
+      const auto [contents, offset] = source(call, tensor);
       operands.push_back(byte_range(contents, offset, footprint.bytes));
       if (footprint.written) {
         host->results.push_back({operands.back().type(), static_cast<int>(operands.size()) - 1});
       }
     }
 
-    const std::vector<Value> results = call(graph(), std::move(host), operands);
+    const std::vector<Value> results = quickmatch::call(graph(), std::move(host), operands);
     for (size_t index = 0; index < written.size(); ++index) {
       const int tensor = written[index];
-      if (fills_storage(step, tensor)) {
-        contents_of(step, tensor) = results[index];
+      if (fills_storage(call, tensor)) {
+        contents_of(call, tensor) = results[index];
       } else {
-        store(step, tensor, read(results[index], recipe.tensors[tensor], 0));
+        store(call, tensor, read(results[index], spec.tensors[tensor], 0));
       }
     }
   }
@@ -259,21 +259,21 @@ class Builder {
 
 }  // namespace
 
-std::vector<Usage> usage_of(const Trace& trace, Steps steps) {
+std::vector<Usage> usage_of(const Trace& trace, Calls calls) {
   std::vector<Usage> all(trace.slots.size());
-  for (const Step& step : steps) {
-    trace.for_each_access(step, [&](const Footprint& footprint, const Access& access) {
-      Usage& usage = all[access.slot];
-      usage.begin = std::min(usage.begin, access.offset);
-      usage.end = std::max(usage.end, access.offset + footprint.bytes);
+  for (const TracedCall& call : calls) {
+    trace.for_each_tensor(call, [&](const Footprint& footprint, const TensorRef& ref) {
+      Usage& usage = all[ref.slot];
+      usage.begin = std::min(usage.begin, ref.offset);
+      usage.end = std::max(usage.end, ref.offset + footprint.bytes);
       usage.written |= footprint.written;
     });
   }
   return all;
 }
 
-TraceGraph to_graph(const Trace& trace, Steps steps, std::span<const Usage> usage, Route route) {
-  return Builder(trace, usage).build(steps, route);
+TraceGraph to_graph(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route) {
+  return Builder(trace, usage).build(calls, route);
 }
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

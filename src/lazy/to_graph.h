@@ -1,40 +1,40 @@
-// Turns recorded steps into one graph. This is where strided tensors become values.
+// Turns traced calls into one graph. This is where strided, mutable tensors become pure values.
 #pragma once
 
 #include <limits>
 
 #include "lazy/trace.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
-// What some steps do with one slot.
+// How some calls use one slot.
 struct Usage {
-  int64_t begin = std::numeric_limits<int64_t>::max();  // the bytes that they reach
+  int64_t begin = std::numeric_limits<int64_t>::max();  // the range of bytes touched
   int64_t end = 0;
   bool written = false;
   bool donated = false;
-  bool scattered = false;  // each read is a parameter of its own, so their distances may change
+  bool has_dynamic_offsets = false;  // each read is a separate parameter, so its offset may vary
 
   bool touched() const { return end > 0; }
 };
 
-// All but what is donated or scattered.
-std::vector<Usage> usage_of(const Trace& trace, Steps steps);
+// Fills in everything but `donated` and `has_dynamic_offsets`.
+std::vector<Usage> usage_of(const Trace& trace, Calls calls);
 
 struct TraceGraph {
-  // A parameter: the slot's buffer, from where that access starts if there is one. Otherwise from
-  // its start if the slot is written, and from Usage::begin if not.
+  // A parameter is the slot's buffer from some offset on: that of the tensor reference `ref` if
+  // there is one, or else zero if the slot is written, or else Usage::begin.
   struct Input {
     int32_t slot;
-    int32_t access = -1;
-    int64_t shift = 0;  // bytes further on, where the access is a replay's
+    int32_t ref = -1;
+    int64_t shift = 0;  // added to that offset, for a read inside a subtrace
   };
   Graph graph;
   std::vector<Input> inputs;
   std::vector<int32_t> outputs;  // the slots that are written and needed
 };
 
-// Takes no replays, reads no buffer and changes nothing. Each node's origin is its step's position.
-TraceGraph to_graph(const Trace& trace, Steps steps, std::span<const Usage> usage, Route route);
+// Subtraces must be expanded first. Reads no buffer. Each node's origin is its call's position.
+TraceGraph to_graph(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route);
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

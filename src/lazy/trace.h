@@ -1,4 +1,4 @@
-// A recording: ATen calls on numbered storages. Nothing here needs PyTorch's headers.
+// A trace: a list of operator calls that read and write numbered storages.
 #pragma once
 
 #include <atomic>
@@ -13,46 +13,51 @@
 #include "backend/backend.h"
 #include "ir/graph.h"
 
-namespace quickmatch::bridge {
+namespace quickmatch::lazy {
 
 // How a call touches one tensor, wherever that tensor starts in its storage.
 struct Footprint {
   DType dtype = DType::U8;
   Window window;
   int64_t bytes = 0;    // from its first element to the end of its last; zero if it is empty
-  bool dense = false;   // it reaches each of those bytes once
-  bool opaque = false;  // `dtype` only carries a type that the IR lacks
+  bool dense = false;   // it covers each of those bytes exactly once
+  bool opaque = false;  // `dtype` stands in for a type that the IR lacks
   bool read = false;
   bool written = false;
+
+  // A whole row-major array, neither read nor written.
+  static Footprint contiguous(const Type& type) {
+    return {type.dtype, Window::identity(type.shape), type.bytes(), true};
+  }
 };
 
 class Collective;
-struct Progress;
+struct CollectiveProgress;
 struct Trace;
 
-// What all calls with one signature have in common.
-struct Recipe {
-  int64_t id = 0;     // never used twice
-  uint64_t hash = 0;  // of the signature, and the same in every process
+// What all calls with one signature share: their tensors' layouts, and how to compute them.
+struct CallSpec {
+  int64_t id = 0;     // unique in the process
+  uint64_t hash = 0;  // of the signature; free of addresses
   std::string_view name;
   std::vector<Footprint> tensors;  // the arguments, then the new results
   int arguments = 0;
-  bool is_only_lowered = false;  // no kernel of PyTorch's gives what `body` does
-  bool takes_key = false;        // as its last scalar
+  bool is_only_lowered = false;  // no PyTorch kernel gives what `body` gives
+  bool takes_key = false;        // its last scalar is a random key
   std::string reason;            // why it is not lowered
 
-  // Parameter i is tensor i, and the outputs are the written tensors in order.
+  // The lowering. Parameter i is tensor i, and the outputs are the written tensors in order.
   std::optional<Graph> body;
-  // PyTorch's CPU kernel. Its operands are the bytes of the arguments that are not empty, and its
-  // results the bytes of the written tensors that are not.
-  HostCall::Function library;
-  // A replay has neither, and stands for these steps. Their slot i is the bytes of tensor i, their
-  // other slots are temporaries, and their scalars are the call's.
-  std::shared_ptr<const Trace> inner;
+  // The host function that computes the same, usually PyTorch's CPU kernel. Its operands are the
+  // bytes of the non-empty arguments, and its results the bytes of the non-empty written tensors.
+  HostCall::Function fallback;
+  // A captured function has neither of those, and stands for this trace. Slot i there is the bytes
+  // of tensor i, the other slots are temporaries, and the scalars are the call's.
+  std::shared_ptr<const Trace> subtrace;
   std::shared_ptr<const Collective> collective;  // set if other ranks make this call too
 };
 
-inline int64_t new_recipe_id() {
+inline int64_t new_spec_id() {
   static std::atomic<int64_t> count = 0;
   return ++count;
 }
@@ -61,72 +66,74 @@ inline int64_t new_recipe_id() {
 struct Slot {
   BufferRef buffer;  // null if nothing was ever written, which reads as zeros
   int64_t bytes = 0;
-  bool needed = false;    // someone may read it after the run
-  bool borrowed = false;  // the buffer's memory is a CPU tensor's, and is never donated
+  bool needed = false;    // its value may be read after the run
+  bool borrowed = false;  // the memory belongs to a CPU tensor, so it is never donated
 };
 
-struct Access {
+// Where one tensor of a call starts.
+struct TensorRef {
   int32_t slot = -1;   // none for an empty tensor
   int64_t offset = 0;  // in bytes
 };
 
-struct Step {
-  std::shared_ptr<const Recipe> recipe;
-  int32_t first_access = 0;  // there is one for each of the recipe's tensors
+struct TracedCall {
+  std::shared_ptr<const CallSpec> spec;
+  int32_t first_ref = 0;  // in Trace::refs, which has one for each of the spec's tensors
   int32_t first_scalar = 0;
-  int32_t site = -1;  // the user's source line, if anyone asked
+  int32_t site = -1;  // the user's source line, if there is an observer
 };
-using Steps = std::span<const Step>;
+using Calls = std::span<const TracedCall>;
 
 struct Trace {
   std::vector<Slot> slots;
-  std::vector<Step> steps;
-  std::vector<Access> accesses;
+  std::vector<TracedCall> calls;
+  std::vector<TensorRef> refs;
   std::vector<int64_t> scalars;
-  std::vector<std::shared_ptr<Progress>> progress;  // of its collectives, until a run ends
+  std::vector<std::shared_ptr<CollectiveProgress>>
+      progress;  // one for each collective, until a run ends
 
-  void append(std::shared_ptr<const Recipe> recipe, llvm::ArrayRef<Access> own_accesses,
+  void append(std::shared_ptr<const CallSpec> spec, llvm::ArrayRef<TensorRef> own_refs,
               std::span<const int64_t> own_scalars = {}, int32_t site = -1) {
-    steps.push_back({std::move(recipe), static_cast<int32_t>(accesses.size()),
+    calls.push_back({std::move(spec), static_cast<int32_t>(refs.size()),
                      static_cast<int32_t>(scalars.size()), site});
-    accesses.insert(accesses.end(), own_accesses.begin(), own_accesses.end());
+    refs.insert(refs.end(), own_refs.begin(), own_refs.end());
     scalars.insert(scalars.end(), own_scalars.begin(), own_scalars.end());
   }
 
-  llvm::ArrayRef<Access> accesses_of(const Step& step) const {
-    return llvm::ArrayRef(accesses).slice(step.first_access, step.recipe->tensors.size());
+  llvm::ArrayRef<TensorRef> refs_of(const TracedCall& call) const {
+    return llvm::ArrayRef(refs).slice(call.first_ref, call.spec->tensors.size());
   }
 
   std::span<const int64_t> scalars_of(size_t position) const {
     const size_t end =
-        position + 1 < steps.size() ? steps[position + 1].first_scalar : scalars.size();
-    return std::span(scalars).first(end).subspan(steps[position].first_scalar);
+        position + 1 < calls.size() ? calls[position + 1].first_scalar : scalars.size();
+    return std::span(scalars).first(end).subspan(calls[position].first_scalar);
   }
 
-  // Calls visit(footprint, access) for each tensor of `step` that is not empty.
+  // Calls visit(footprint, ref) for each non-empty tensor of `call`.
   template <typename Visit>
-  void for_each_access(const Step& step, Visit visit) const {
-    const Access* access = accesses.data() + step.first_access;
-    for (const Footprint& footprint : step.recipe->tensors) {
-      if (access->slot >= 0) visit(footprint, *access);
-      ++access;
+  void for_each_tensor(const TracedCall& call, Visit visit) const {
+    const TensorRef* ref = refs.data() + call.first_ref;
+    for (const Footprint& footprint : call.spec->tensors) {
+      if (ref->slot >= 0) visit(footprint, *ref);
+      ++ref;
     }
   }
 };
 
-// Whether steps use their lowerings or, as the reference does, PyTorch's kernels.
-enum class Route : uint8_t { Lowered, Library };
+// Whether calls run as their lowerings or, for reference, as their fallbacks.
+enum class Route : uint8_t { Lowered, Fallback };
 
-inline bool uses_body(const Recipe& recipe, Route route) {
-  return recipe.body && (route == Route::Lowered || recipe.is_only_lowered);
+inline bool uses_body(const CallSpec& spec, Route route) {
+  return spec.body && (route == Route::Lowered || spec.is_only_lowered);
 }
 
-// The step at this position among those being run threw `cause`, or failed a check if that is null.
-struct StepFailed : std::exception {
-  StepFailed(size_t position, std::exception_ptr cause)
+// The call at `position` among those being run threw `cause`, or failed a check if `cause` is null.
+struct CallFailed : std::exception {
+  CallFailed(size_t position, std::exception_ptr cause)
       : position(position), cause(std::move(cause)) {}  // NOLINT(bugprone-throw-keyword-missing)
   size_t position;
   std::exception_ptr cause;
 };
 
-}  // namespace quickmatch::bridge
+}  // namespace quickmatch::lazy

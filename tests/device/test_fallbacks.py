@@ -131,7 +131,7 @@ def test_the_strict_mode_refuses_fallbacks_by_name():
     with quickmatch.mode("strict"):
         assert (x + 1).sum().item() == 8
         for name, call in {"_fft_r2c": torch.fft.rfft, "nonzero": torch.nonzero}.items():
-            with pytest.raises(RuntimeError, match=f"aten::{name} would be a library call"):
+            with pytest.raises(RuntimeError, match=f"aten::{name} would be a fallback"):
                 call(x)
 
 

@@ -17,7 +17,9 @@ def eager_mode(enable: bool) -> None:
     global _is_eager
     if enable:
         quickmatch.sync()
-    _C.set_default_cuts(_C.Cuts.AFTER_EACH_CALL if enable else _C.Cuts.AS_NEEDED)
+    _C.set_default_flush_policy(
+        _C.FlushPolicy.AFTER_EACH_CALL if enable else _C.FlushPolicy.AS_NEEDED
+    )
     _is_eager = bool(enable)
 
 

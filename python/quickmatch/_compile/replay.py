@@ -21,7 +21,7 @@ _PLAIN_HIGHER_ORDER = ("auto_functionalized", "auto_functionalized_v2")
 
 
 class _Recorded(NamedTuple):
-    recording: _C.Recording
+    recording: _C.CapturedFunction
     results: list[Any]  # with None in place of each tensor
     tensor_indices: list[int]
 
@@ -96,7 +96,10 @@ class Replayer:
             tensors = [each for each in arguments if isinstance(each, Tensor)]
         if self.uses_offsets and any(tensor.storage_offset() for tensor in tensors):
             return self.module(*arguments)
-        key = (_C.Recording.key(tensors), *[arguments[index] for index in self.non_tensor_indices])
+        key = (
+            _C.CapturedFunction.key(tensors),
+            *[arguments[index] for index in self.non_tensor_indices],
+        )
         entry = self.entry_for(key)
         if entry.recorded is None:
             return self._first_call(entry, arguments, tensors)
@@ -155,7 +158,7 @@ class Replayer:
             results.extend(copy.copy(self.interpreter).run(*inputs))  # type: ignore[union-attr]
             return [each for each in results if isinstance(each, Tensor)]
 
-        recording = _C.Recording(tensors, function)
+        recording = _C.CapturedFunction(tensors, function)
         indices = [index for index, each in enumerate(results) if isinstance(each, Tensor)]
         plain = [None if isinstance(each, Tensor) else each for each in results]
         return _Recorded(recording, plain, indices)

@@ -77,7 +77,9 @@ class Job:
         # On one host, a rank's death closes its sockets. So missed heartbeats can only mean that
         # the rank is paused, as in a debugger, and there is no timeout.
         peer_timeout = _variable("QUICKMATCH_PEER_TIMEOUT", 20, minimum=1)
-        self._watch = _C.Watch(store, rank, size, math.inf if self._is_local else peer_timeout)
+        self._watch = _C.HealthMonitor(
+            store, rank, size, math.inf if self._is_local else peer_timeout
+        )
 
     def communicator(self, ranks: tuple[int, ...]) -> "_C.Communicator":
         """Connects only when its first collective runs, since connecting sooner could deadlock."""

@@ -1,9 +1,11 @@
 #include "bridge/capture/borrowed_memory.h"
 
 #include <c10/core/CPUAllocator.h>
-#include <llvm/ADT/DenseMap.h>
+
+#include <unordered_map>
 
 #include "bridge/device/backend_selection.h"
+#include "bridge/device/transfers.h"
 #include "lazy/flush_policy.h"
 
 namespace quickmatch::bridge {
@@ -25,7 +27,7 @@ at::Tensor borrow(const at::Tensor& tensor, bool keep_offset) {
 
   auto* const data = static_cast<char*>(const_cast<void*>(lent.data()));  // NOLINT: only read
   HostMemory memory(std::make_shared<c10::Storage>(lent), data + start);
-  Storage& storage = *locate(twin, span_bytes(geometry)).storage;
+  lazy::Storage& storage = *locate(twin, span_bytes(geometry)).storage;
   storage.borrowed = true;  // no other thread can see the storage yet
   storage.buffer = backend().adopt(std::move(memory), {DType::U8, {bytes}});
   return twin;
@@ -34,13 +36,13 @@ at::Tensor borrow(const at::Tensor& tensor, bool keep_offset) {
 std::vector<at::Tensor> hand_over(const std::vector<at::Tensor>& results,
                                   const std::vector<at::Tensor>& borrowed,
                                   const std::vector<at::Tensor>& lenders) {
-  const Because because({"a compiled function returned CPU tensors"});
-  flush();
+  const lazy::FlushScope flush_scope({"a compiled function returned CPU tensors"});
+  lazy::flush();
   struct Counterpart {
     at::Tensor host;
     int64_t shift;  // from a byte's place in the device's storage to its place in the host's
   };
-  llvm::DenseMap<const void*, Counterpart> known;  // tensors, and storages
+  std::unordered_map<const void*, Counterpart> known;  // tensors, and storages
   const auto note = [&](const at::Tensor& on_device, const at::Tensor& host) {
     const Counterpart counterpart{host, byte_offset(host) - byte_offset(on_device)};
     known.try_emplace(on_device.unsafeGetTensorImpl(), counterpart);

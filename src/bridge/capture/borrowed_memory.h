@@ -1,13 +1,14 @@
-// Lets graphs work on CPU tensors where they lie, and hands results back the same way.
+// Lets graphs read CPU tensors in place, and returns results as CPU tensors, with no copy either
+// way.
 #pragma once
 
 #include "bridge/device/tensors.h"
 
 namespace quickmatch::bridge {
 
-// A device tensor whose value is the memory of a CPU tensor, which the device never writes. Nobody
-// else may either, until the graphs that use it have run. With `keep_offset`, the whole storage is
-// lent, and not the tensor's part alone.
+// A device tensor whose value is the memory of a CPU tensor. The device never writes that memory,
+// and nothing else may until the graphs that use it have run. With `keep_offset`, the whole storage
+// is borrowed rather than only the tensor's part.
 at::Tensor borrow(const at::Tensor& tensor, bool keep_offset);
 
 // Runs what `results` wait for and returns them as CPU tensors, which take over their memory: the

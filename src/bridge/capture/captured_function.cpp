@@ -1,57 +1,59 @@
 #include "bridge/capture/captured_function.h"
 
 #include <c10/util/ScopeExit.h>
-#include <llvm/ADT/DenseMap.h>
 
 #include <algorithm>
+#include <ranges>
+#include <unordered_map>
 
 #include "bridge/capture/pending_graph.h"
 #include "bridge/device/generator.h"
 #include "lazy/mode.h"
 #include "lazy/subtrace.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::bridge {
 namespace {
 
 at::Tensor constant(BufferRef buffer, int64_t bytes) {
   at::Tensor tensor = blank_tensor({at::kByte, {bytes}, {1}}, bytes);
-  set_contents(*locate(tensor, bytes).storage, std::move(buffer));
+  lazy::set_contents(*locate(tensor, bytes).storage, std::move(buffer));
   return tensor;
 }
 
-Footprint all_of(int64_t bytes) { return Geometry{at::kByte, {bytes}, {1}}.footprint(); }
+lazy::Footprint all_of(int64_t bytes) { return Geometry{at::kByte, {bytes}, {1}}.footprint(); }
 
-Storage& storage_of(const at::Tensor& tensor) { return *locate(tensor, 1).storage; }
+lazy::Storage& storage_of(const at::Tensor& tensor) { return *locate(tensor, 1).storage; }
 
 }  // namespace
 
-Recording::Recording(const Tensors& inputs,
-                     const std::function<Tensors(const Tensors&)>& function) {
+CapturedFunction::CapturedFunction(const Tensors& inputs,
+                                   const std::function<Tensors(const Tensors&)>& function) {
   Tensors placeholders;
-  std::vector<Version> arguments;
+  std::vector<lazy::Version> arguments;
   for (const at::Tensor& input : inputs) {
     const at::Tensor& tensor = placeholders.emplace_back(placeholder(Geometry::of(input)));
     copy_lazy_bits(input, tensor);
     if (tensor.numel() == 0) continue;
     used_inputs_.push_back(static_cast<int>(placeholders.size()) - 1);
-    arguments.push_back(version_of(storage_of(tensor)));
+    arguments.push_back(lazy::version_of(storage_of(tensor)));
   }
   const std::string shapes = key(placeholders);
 
-  std::vector<CallRef> calls;
+  std::vector<lazy::CallRef> calls;
   Tensors outputs;
   {
-    std::vector<CallRef>* const outer = capture_calls(&calls);
-    const auto restore = c10::make_scope_exit([&] { capture_calls(outer); });
+    std::vector<lazy::CallRef>* const outer = lazy::capture_calls(&calls);
+    const auto restore = c10::make_scope_exit([&] { lazy::capture_calls(outer); });
     outputs = function(placeholders);
   }
   require(key(placeholders) == shapes, "the function changes the shape or strides of an input");
-  make_recipe(calls, std::move(arguments), describe_outputs(outputs, placeholders));
+  make_spec(calls, std::move(arguments), describe_outputs(outputs, placeholders));
 }
 
-std::string Recording::key(const Tensors& inputs) {
-  llvm::SmallVector<int64_t, 256> words = {
-      static_cast<int64_t>(mode().load()),
+std::string CapturedFunction::key(const Tensors& inputs) {
+  c10::SmallVector<int64_t, 256> words = {
+      static_cast<int64_t>(lazy::mode().load()),
       static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   for (const at::Tensor& tensor : inputs) {
     TORCH_CHECK(tensor.is_xla(), "expected a tensor on the xla device, but got one on ",
@@ -61,14 +63,14 @@ std::string Recording::key(const Tensors& inputs) {
     words.append(tensor.sizes().begin(), tensor.sizes().end());
     words.append(tensor.strides().begin(), tensor.strides().end());
   }
-  return {reinterpret_cast<const char*>(words.data()), words.size_in_bytes()};
+  return std::string(bytes_of(words));
 }
 
 // Returns the new storages that are written.
-std::vector<Version> Recording::describe_outputs(const Tensors& outputs,
-                                                 const Tensors& placeholders) {
+std::vector<lazy::Version> CapturedFunction::describe_outputs(const Tensors& outputs,
+                                                              const Tensors& placeholders) {
   using Kind = Output::Kind;
-  llvm::DenseMap<const void*, std::pair<Kind, int>> known;  // tensors, and storages
+  std::unordered_map<const void*, std::pair<Kind, int>> known;  // tensors, and storages
   const auto note = [&](const at::Tensor& tensor, int index, Kind same, Kind view) {
     known.try_emplace(tensor.unsafeGetTensorImpl(), same, index);
     known.try_emplace(tensor.storage().unsafeGetStorageImpl(), view, index);
@@ -77,7 +79,7 @@ std::vector<Version> Recording::describe_outputs(const Tensors& outputs,
     note(placeholders[index], index, Kind::Input, Kind::ViewOfInput);
   }
 
-  std::vector<Version> results;
+  std::vector<lazy::Version> results;
   for (const at::Tensor& tensor : outputs) {
     require(tensor.is_xla(), "a result is not on the device");
     Output& output = outputs_.emplace_back(Output{.offset = byte_offset(tensor),
@@ -90,9 +92,9 @@ std::vector<Version> Recording::describe_outputs(const Tensors& outputs,
       std::tie(output.kind, output.index) = found->second;
     } else if (tensor.numel() > 0) {
       note(tensor, static_cast<int>(outputs_.size()) - 1, Kind::Output, Kind::ViewOfOutput);
-      const Version version = version_of(storage_of(tensor));
-      require(!version.seed->buffer, "a result is a tensor that was there before");
-      output.bytes = version.seed->bytes;
+      const lazy::Version version = lazy::version_of(storage_of(tensor));
+      require(!version.initial->buffer, "a result is a tensor that was there before");
+      output.bytes = version.initial->bytes;
       output.is_written = version.writer != nullptr;
       if (output.is_written) results.push_back(version);
     }
@@ -100,50 +102,52 @@ std::vector<Version> Recording::describe_outputs(const Tensors& outputs,
   return results;
 }
 
-void Recording::make_recipe(std::span<const CallRef> calls, std::vector<Version> arguments,
-                            std::span<const Version> results) {
-  // A first look shows which inputs are used, and which constants.
-  const Trace draft = gather(calls, arguments);
-  const std::vector<Usage> draft_usage = usage_of(draft, draft.steps);
-  std::vector<Version> tensors;
+void CapturedFunction::make_spec(std::span<const lazy::CallRef> calls,
+                                 std::vector<lazy::Version> arguments,
+                                 std::span<const lazy::Version> results) {
+  // A first pass finds which inputs and constants are used.
+  const lazy::Trace draft = lazy::gather(calls, arguments);
+  const std::vector<lazy::Usage> draft_usage = lazy::usage_of(draft, draft.calls);
+  std::vector<lazy::Version> tensors;
   const std::vector<int> candidates = std::exchange(used_inputs_, {});
   for (size_t index = 0; index < draft.slots.size(); ++index) {
-    const Slot& slot = draft.slots[index];
+    const lazy::Slot& slot = draft.slots[index];
     if (!slot.buffer || !draft_usage[index].touched()) continue;
     if (index < arguments.size()) {
       used_inputs_.push_back(candidates[index]);
     } else {
-      require(dynamic_cast<const Placeholder*>(slot.buffer.get()) == nullptr,
+      require(dynamic_cast<const lazy::Placeholder*>(slot.buffer.get()) == nullptr,
               "the function uses a placeholder that is not among its inputs");
       constants_.push_back(constant(slot.buffer, slot.bytes));
     }
-    tensors.push_back(first_version(slot.buffer, slot.bytes));
+    tensors.push_back(lazy::first_version(slot.buffer, slot.bytes));
   }
-  Recipe recipe{.id = new_recipe_id(), .name = "replay"};
-  recipe.arguments = static_cast<int>(tensors.size());
+  lazy::CallSpec spec{.id = lazy::new_spec_id(), .name = "replay"};
+  spec.arguments = static_cast<int>(tensors.size());
   tensors.insert(tensors.end(), results.begin(), results.end());
 
-  Trace inner = gather(calls, tensors);
-  expand_replays(inner);
-  const std::vector<Usage> usage = usage_of(inner, inner.steps);
+  lazy::Trace inner = lazy::gather(calls, tensors);
+  lazy::expand_subtraces(inner);
+  const std::vector<lazy::Usage> usage = lazy::usage_of(inner, inner.calls);
   for (int index = 0; index < std::ssize(tensors); ++index) {
-    Footprint& footprint = recipe.tensors.emplace_back(all_of(inner.slots[index].bytes));
-    footprint.read = index < recipe.arguments;
+    lazy::Footprint& footprint = spec.tensors.emplace_back(all_of(inner.slots[index].bytes));
+    footprint.read = index < spec.arguments;
     footprint.written = usage[index].written;
     inner.slots[index].buffer.reset();
   }
   auto next_scalar = static_cast<int32_t>(inner.scalars.size());
-  for (const Step& step : llvm::reverse(inner.steps)) {
-    if (step.recipe->takes_key) keys_.push_back(next_scalar - 1);
-    next_scalar = step.first_scalar;
-    recipe.hash = recipe.hash * 31 + step.recipe->hash;
+  for (const lazy::TracedCall& call : std::views::reverse(inner.calls)) {
+    if (call.spec->takes_key) keys_.push_back(next_scalar - 1);
+    next_scalar = call.first_scalar;
+    spec.hash = spec.hash * 31 + call.spec->hash;
   }
   std::ranges::reverse(keys_);
-  recipe.inner = std::make_shared<const Trace>(std::move(inner));
-  recipe_ = std::make_shared<const Recipe>(std::move(recipe));
+  spec.subtrace = std::make_shared<const lazy::Trace>(std::move(inner));
+  spec_ = std::make_shared<const lazy::CallSpec>(std::move(spec));
 }
 
-at::Tensor Recording::make(const Output& output, const Tensors& inputs, const Tensors& outputs) {
+at::Tensor CapturedFunction::make(const Output& output, const Tensors& inputs,
+                                  const Tensors& outputs) {
   using Kind = Output::Kind;
   if (output.kind == Kind::Input) return inputs.at(output.index);
   if (output.kind == Kind::Output) return outputs[output.index];
@@ -162,11 +166,11 @@ at::Tensor Recording::make(const Output& output, const Tensors& inputs, const Te
   return tensor;
 }
 
-Recording::Tensors Recording::replay(const Tensors& inputs) const {
-  std::vector<Location> locations;
-  locations.reserve(recipe_->tensors.size());
+CapturedFunction::Tensors CapturedFunction::replay(const Tensors& inputs) const {
+  std::vector<lazy::Location> locations;
+  locations.reserve(spec_->tensors.size());
   const auto add = [&](const at::Tensor& tensor) {
-    locations.push_back(locate(tensor, recipe_->tensors[locations.size()].bytes));
+    locations.push_back(locate(tensor, spec_->tensors[locations.size()].bytes));
   };
   for (const int index : used_inputs_) add(inputs.at(index));
   std::ranges::for_each(constants_, add);
@@ -177,11 +181,11 @@ Recording::Tensors Recording::replay(const Tensors& inputs) const {
     outputs.push_back(make(output, inputs, outputs));
     if (output.is_written) locations.push_back({&storage_of(outputs.back()), 0});
   }
-  if (recipe_->inner->steps.empty()) return outputs;
+  if (spec_->subtrace->calls.empty()) return outputs;
 
-  std::vector<int64_t> scalars = recipe_->inner->scalars;
+  std::vector<int64_t> scalars = spec_->subtrace->scalars;
   for (const int32_t index : keys_) scalars[index] = draw_key({});
-  record(recipe_, locations, scalars);
+  lazy::record(spec_, locations, scalars);
   return outputs;
 }
 

@@ -1,22 +1,22 @@
-// A function of device tensors that is recorded once, and from then on costs one step.
+// A function of device tensors that is traced once, and from then on is recorded as a single call.
 #pragma once
 
 #include "bridge/device/tensors.h"
 
 namespace quickmatch::bridge {
 
-class Recording {
+class CapturedFunction {
  public:
   using Tensors = std::vector<at::Tensor>;
 
   // Calls `function` on placeholders like `inputs`. Throws if it needs any of their values, or
-  // writes to any other tensor that was there before.
-  Recording(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& function);
+  // writes to an existing tensor that is not an input.
+  CapturedFunction(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& function);
 
-  // All that a recording assumes of its inputs, and of the process.
+  // Everything that a capture assumes about its inputs and the process.
   static std::string key(const Tensors& inputs);
 
-  // Does what the function would do, with new random keys. `inputs` have the recording's key.
+  // Records what the function would do, with new random keys. `inputs` must have the capture's key.
   Tensors replay(const Tensors& inputs) const;
 
  private:
@@ -38,16 +38,17 @@ class Recording {
     Geometry geometry;
   };
 
-  std::vector<Version> describe_outputs(const Tensors& outputs, const Tensors& placeholders);
-  void make_recipe(std::span<const CallRef> calls, std::vector<Version> arguments,
-                   std::span<const Version> results);
+  std::vector<lazy::Version> describe_outputs(const Tensors& outputs, const Tensors& placeholders);
+  void make_spec(std::span<const lazy::CallRef> calls, std::vector<lazy::Version> arguments,
+                 std::span<const lazy::Version> results);
   static at::Tensor make(const Output& output, const Tensors& inputs, const Tensors& outputs);
 
-  std::shared_ptr<const Recipe> recipe_;  // its tensors: inputs that are used, constants, results
+  std::shared_ptr<const lazy::CallSpec>
+      spec_;  // its tensors: inputs that are used, constants, results
   std::vector<int> used_inputs_;
   Tensors constants_;
   std::vector<Output> outputs_;
-  std::vector<int32_t> keys_;  // which of the scalars are random
+  std::vector<int32_t> keys_;  // the positions of the scalars that are random keys
 };
 
 }  // namespace quickmatch::bridge

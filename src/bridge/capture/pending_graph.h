@@ -19,8 +19,8 @@ struct PendingGraph {
   std::vector<int64_t> scalars;
 };
 
-// Only what `outputs` depend on. The storages of `inputs` are the first parameters, used or not;
-// each must have started as a placeholder or with a value.
+// The graph has only what `outputs` depend on. The storages of `inputs` are its first parameters,
+// used or not. Each must have started as a placeholder or with a value.
 PendingGraph pending_graph(c10::ArrayRef<at::Tensor> outputs,
                            c10::ArrayRef<at::Tensor> inputs = {});
 

@@ -25,10 +25,10 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
   c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
   c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
   c10::Stream exchangeStream(c10::Stream /*stream*/) const override { return stream(); }
-  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { flush(); }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { lazy::flush(); }
 
   // Autograd starts a thread for each device counted here, and from then on refuses to run in a
-  // forked child. Our backward passes stay on the caller's thread and tape, so we ask for none.
+  // forked child. Our backward passes record on the caller's thread, so we ask for none.
   c10::DeviceIndex deviceCount() const noexcept override { return 0; }
 
  private:

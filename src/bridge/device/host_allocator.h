@@ -5,8 +5,8 @@
 
 namespace quickmatch::bridge {
 
-// A CPU allocator that keeps a few large blocks for reuse: malloc would hand them back to the
-// system, and a loop that reads a result would then fault in fresh pages at every step.
+// PyTorch's interface to support/allocator.h. With malloc, large blocks go back to the system, and
+// a loop that reads a result would fault in fresh pages at every step.
 c10::Allocator* caching_host_allocator();
 
 }  // namespace quickmatch::bridge

@@ -4,6 +4,7 @@
 
 #include "backend/metrics.h"
 #include "bridge/device/backend_selection.h"
+#include "bridge/dispatch/cpu_fallback.h"
 #include "bridge/dispatch/result_strides.h"
 #include "lazy/mode.h"
 #include "passes/dead_code.h"
@@ -18,23 +19,24 @@ using lowering::Question;
 thread_local bool running_meta_function = false;
 
 // Throws what the meta function throws. An in-place form has no new results.
-Observation run_meta_function(const Arguments& arguments, const c10::OperatorHandle& structured) {
+ResultMetadata run_meta_function(const Arguments& arguments,
+                                 const c10::OperatorHandle& structured) {
   Stack stack = arguments.values.slice(0, structured.schema().arguments().size()).vec();
   const bool outer = std::exchange(running_meta_function, true);
   const auto restore = c10::make_scope_exit([&] { running_meta_function = outer; });
   structured.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional,
                                      stack);
-  return observe(operator_for(structured), stack);
+  return metadata_of(operator_for(structured), stack);
 }
 
 // A lowering's view of one call.
-class Trial final : public lowering::Call {
+class LoweringCall final : public lowering::Call {
  public:
   using Ask = std::function<std::optional<int64_t>(const Question&)>;
 
-  Trial(const Arguments& call, Ask ask) : call_(call), ask_(std::move(ask)) {
+  LoweringCall(const Arguments& call, Ask ask) : call_(call), ask_(std::move(ask)) {
     default_dtype = to_dtype(c10::get_default_dtype_as_scalartype()).value_or(DType::F32);
-    may_fall_back_for_speed = mode() != Mode::Strict && !runs_on_plugin();
+    may_fall_back_for_speed = lazy::mode() != Mode::Strict && !runs_on_plugin();
     for (int index = 0; index < std::ssize(call.values); ++index) {
       if (call.op.parameters[index].is_hidden) continue;
       arguments.push_back(argument(call.values[index], index));
@@ -144,24 +146,23 @@ std::vector<Return> returns_of(const Operator& op, size_t results) {
   return returns;
 }
 
-Geometry result_geometry(const Arguments& arguments, const Trial& trial, int index, Value value,
-                         const std::optional<Observation>& meta) {
+Geometry result_geometry(const Arguments& arguments, const LoweringCall& lowered, int index,
+                         Value value, const std::optional<ResultMetadata>& meta) {
   if (!value) return {};
   const bool is_overridden = std::ranges::any_of(
-      trial.layouts, [&](const auto& layout) { return layout.result == index; });
+      lowered.layouts, [&](const auto& layout) { return layout.result == index; });
   if (!meta || index >= std::ssize(meta->results) || is_overridden) {
     return {to_scalar_type(value.dtype()), value.shape(),
-            result_strides(arguments, trial.layouts, index, value.shape())};
+            result_strides(arguments, lowered.layouts, index, value.shape())};
   }
   const Geometry& expected = meta->results[index];
-  const bool type_fits = trial.knows_out_dtype || expected.type == to_scalar_type(value.dtype());
+  const bool type_fits = lowered.knows_out_dtype || expected.type == to_scalar_type(value.dtype());
   require(type_fits && expected.sizes == value.shape(), "its lowering gives ", value.type(),
           " where its meta function gives ", expected.type, at::IntArrayRef(expected.sizes));
   return {to_scalar_type(value.dtype()), expected.sizes, expected.strides};
 }
 
-// Whether an out= form may cast its result differs from one operator to the next, so the kernel
-// is left to say.
+// Operators differ in whether an out= form may cast its result, so such calls fall back.
 Value cast_to_target(const Operator& op, Value value, const at::Tensor& target) {
   const at::ScalarType type = to_scalar_type(value.dtype());
   const bool may_cast = type == at::kBool || op.form == Form::InPlace;
@@ -186,10 +187,10 @@ Analysis::Analysis(const Arguments& arguments, std::vector<Guard> guards)
 
 std::shared_ptr<const Signature> Analysis::without_running() {
   const bool lowers =
-      op_.lowering != nullptr && (mode() != Mode::Reference || is_only_lowered(op_));
-  std::optional<Observation> meta;
-  // With a mask, `index` would run the tape from its meta function.
-  if (lowers && op_.structured && (has_static_results() || op_.base_name != "index")) {
+      op_.lowering != nullptr && (lazy::mode() != Mode::Reference || is_only_lowered(op_));
+  std::optional<ResultMetadata> meta;
+  // With a mask among its indices, the meta function of `index` would flush.
+  if (lowers && op_.structured && (has_static_results() || !op_.has(Quirk::DynamicOnlyByMask))) {
     try {
       meta = run_meta_function(arguments_, *op_.structured);
     } catch (const c10::Error& error) {
@@ -209,11 +210,11 @@ std::shared_ptr<const Signature> Analysis::without_running() {
     }
   }
   if (!has_static_results()) return nullptr;
-  // A meta function is not enough: the kernel itself refuses many types.
-  std::optional<Observation> rehearsal = rehearse(arguments_);
-  if (!rehearsal) return nullptr;
+  // The meta function is not enough for a fallback: the kernel itself refuses many types.
+  std::optional<ResultMetadata> metadata = dry_run(arguments_);
+  if (!metadata) return nullptr;
   report_failed_lowering();
-  return as_library_call(std::move(*rehearsal));
+  return as_fallback(std::move(*metadata));
 }
 
 void Analysis::report_failed_lowering() {
@@ -221,21 +222,21 @@ void Analysis::report_failed_lowering() {
   reason_ = join_text("internal error in Quickmatch, please report it: the lowering of ", op_.name,
                       " failed on arguments that eager accepts: ", reason_);
   ++counter("LoweringErrors");
-  if (mode() != Mode::Strict && !op_.has_warned_of_lowering_error.exchange(true)) {
+  if (lazy::mode() != Mode::Strict && !op_.has_warned_of_lowering_error.exchange(true)) {
     TORCH_WARN(reason_, ". The call falls back to PyTorch's CPU kernel.");
   }
 }
 
-std::shared_ptr<const Signature> Analysis::after_running(Observation observation) {
+std::shared_ptr<const Signature> Analysis::after_running(ResultMetadata metadata) {
   // One run proves nothing about the shapes of an operator that is not ATen's.
-  if (op_.is_aten && has_static_results()) return as_library_call(std::move(observation));
-  return finish(start(Treatment::RunNow));
+  if (op_.is_aten && has_static_results()) return as_fallback(std::move(metadata));
+  return finish(start(Handling::RunEagerly));
 }
 
 bool Analysis::has_static_results() const {
   if (!arguments_.has_key || op_.returns_views) return false;
   if (op_.is_random && !op_.has_generator) return false;
-  if (op_.base_name != "index") return op_.has_static_results;
+  if (!op_.has(Quirk::DynamicOnlyByMask)) return op_.has_static_results;
   return std::ranges::none_of(arguments_.tensors, [](const Arguments::DeviceTensor& each) {
     const at::ScalarType type = each.tensor->scalar_type();
     return each.place.argument == 1 && (type == at::kBool || type == at::kByte);
@@ -248,10 +249,10 @@ std::optional<int64_t> Analysis::ask(const Question& question) {
   return guards_.emplace_back(question, arguments_.answer(question)).second;
 }
 
-std::shared_ptr<Signature> Analysis::start(Treatment treatment) const {
+std::shared_ptr<Signature> Analysis::start(Handling handling) const {
   auto signature = std::make_shared<Signature>();
-  signature->treatment = treatment;
-  if (treatment != Treatment::Lower) signature->reason = reason_;
+  signature->handling = handling;
+  if (handling != Handling::Lower) signature->reason = reason_;
   signature->name = op_.name;
   signature->is_only_lowered = is_only_lowered(op_);
   signature->arguments = static_cast<int>(arguments_.tensors.size());
@@ -261,14 +262,14 @@ std::shared_ptr<Signature> Analysis::start(Treatment treatment) const {
   return signature;
 }
 
-std::shared_ptr<Signature> Analysis::lower(const std::optional<Observation>& meta) {
+std::shared_ptr<Signature> Analysis::lower(const std::optional<ResultMetadata>& meta) {
   decline_unless(arguments_.fits_ir, "the IR has no type for one of its arguments");
-  Trial trial(arguments_, [this](const Question& question) { return ask(question); });
-  const std::vector<Value> values = op_.lowering->build(trial);
-  const std::shared_ptr<Signature> signature = start(Treatment::Lower);
+  LoweringCall lowered(arguments_, [this](const Question& question) { return ask(question); });
+  const std::vector<Value> values = op_.lowering->build(lowered);
+  const std::shared_ptr<Signature> signature = start(Handling::Lower);
 
   std::vector<Value> written(arguments_.tensors.size());
-  for (const auto& [operand, value] : trial.writes) {
+  for (const auto& [operand, value] : lowered.writes) {
     decline_unless(operand >= 0, "it would write to a CPU tensor");
     written[operand] = value;
   }
@@ -278,7 +279,7 @@ std::shared_ptr<Signature> Analysis::lower(const std::optional<Observation>& met
   for (int index = 0; index < std::ssize(values); ++index) {
     const Value value = values[index];
     if (op_.form == Form::Functional) {
-      signature->results.push_back(result_geometry(arguments_, trial, index, value, meta));
+      signature->results.push_back(result_geometry(arguments_, lowered, index, value, meta));
       if (value) written.push_back(value);
     } else if (value) {
       const at::Tensor& target = *arguments_.tensors[targets[index]].tensor;
@@ -286,32 +287,32 @@ std::shared_ptr<Signature> Analysis::lower(const std::optional<Observation>& met
       if (to_dims(target.sizes()) == value.shape()) continue;
       decline_unless(op_.form == Form::Out, "its result does not have the shape of `self`");
       signature->resizes.emplace_back(targets[index],
-                                      result_geometry(arguments_, trial, index, value, meta));
+                                      result_geometry(arguments_, lowered, index, value, meta));
     }
   }
   if (!signature->resizes.empty()) return signature;
 
   for (size_t index = 0; index < written.size(); ++index) {
     if (!written[index]) continue;
-    trial.graph.outputs.push_back(written[index].id());
+    lowered.graph.outputs.push_back(written[index].id());
     if (index >= arguments_.tensors.size()) continue;
-    Footprint& footprint = signature->tensors[index];
+    lazy::Footprint& footprint = signature->tensors[index];
     invariant(written[index].type() == Type{footprint.dtype, footprint.window.shape},
               "the lowering of ", op_.name, " writes a ", written[index].type(),
               " that does not fit");
     footprint.written = true;
   }
-  const Graph& body = signature->body.emplace(remove_dead_code(std::move(trial.graph)));
+  const Graph& body = signature->body.emplace(remove_dead_code(std::move(lowered.graph)));
   for (NodeId id = 0; id < body.size(); ++id) {
     if (body[id].op == Op::Parameter) signature->tensors[body[id].ints[0]].read = true;
   }
   signature->returns = returns_of(op_, values.size());
-  signature->takes_key = trial.takes_key;
+  signature->takes_key = lowered.takes_key;
   return signature;
 }
 
-std::shared_ptr<const Signature> Analysis::as_library_call(Observation observation) {
-  const std::shared_ptr<Signature> signature = start(Treatment::Library);
+std::shared_ptr<const Signature> Analysis::as_fallback(ResultMetadata metadata) {
+  const std::shared_ptr<Signature> signature = start(Handling::Fallback);
   bool reads = false;
   for (size_t index = 0; index < arguments_.tensors.size(); ++index) {
     const Operator::Parameter& parameter = op_.parameters[arguments_.tensors[index].place.argument];
@@ -319,11 +320,10 @@ std::shared_ptr<const Signature> Analysis::as_library_call(Observation observati
     signature->tensors[index].written = parameter.is_written;
     reads |= !parameter.is_out;
   }
-  if (op_.form == Form::InPlace &&
-      (op_.base_name == "copy" || op_.base_name == "fill" || op_.base_name == "zero")) {
+  if (op_.form == Form::InPlace && op_.has(Quirk::OverwritesSelf)) {
     signature->tensors[0].read = false;
   }
-  // A scalar stays data only where it cannot decide a shape.
+  // A scalar that might decide a shape becomes a guard. Any other stays data.
   for (int index = 0; index < std::ssize(arguments_.scalar_sites); ++index) {
     const Operator::Parameter& parameter =
         op_.parameters[arguments_.scalar_sites[index].place.argument];
@@ -331,31 +331,32 @@ std::shared_ptr<const Signature> Analysis::as_library_call(Observation observati
       ask({Question::Kind::Value, index});
     }
   }
-  signature->results = std::move(observation.results);
-  signature->returns = std::move(observation.returns);
-  signature->resizes = std::move(observation.resizes);
+  signature->results = std::move(metadata.results);
+  signature->returns = std::move(metadata.returns);
+  signature->resizes = std::move(metadata.resizes);
   signature->takes_key = op_.has_generator;
   return finish(signature);
 }
 
 std::shared_ptr<const Signature> Analysis::finish(std::shared_ptr<Signature> signature) {
   for (const auto& resize : signature->resizes) signature->tensors[resize.first].written = true;
-  const bool overlaps = std::ranges::any_of(signature->tensors, [](const Footprint& footprint) {
-    return footprint.written && !footprint.window.is_injective();
-  });
+  const bool overlaps =
+      std::ranges::any_of(signature->tensors, [](const lazy::Footprint& footprint) {
+        return footprint.written && !footprint.window.is_injective();
+      });
   if (overlaps) {
     reason_ = "it writes to a tensor whose elements may share memory";
-    signature = start(Treatment::RunNow);
+    signature = start(Handling::RunEagerly);
   } else if (!signature->resizes.empty()) {
-    signature->treatment = Treatment::Resize;
-  } else if (signature->treatment != Treatment::RunNow) {
+    signature->handling = Handling::Resize;
+  } else if (signature->handling != Handling::RunEagerly) {
     for (const Geometry& result : signature->results) {
       if (result.defined()) signature->tensors.emplace_back(result.footprint()).written = true;
     }
-    signature->library = library_function(arguments_, *signature);
+    signature->fallback = fallback_function(arguments_, *signature);
   }
   guards_.resize(asked_);
-  return remember(arguments_, guards_, std::move(signature));
+  return memoize(arguments_, guards_, std::move(signature));
 }
 
 }  // namespace quickmatch::bridge

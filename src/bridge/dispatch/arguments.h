@@ -1,10 +1,11 @@
-// Takes a boxed call apart: into its signature, and the tensors and scalars that are its data.
+// Splits a boxed call into the key of its signature, and the tensors and scalars that are its data.
 #pragma once
 
-#include <llvm/ADT/StringRef.h>
+#include <c10/util/SmallVector.h>
 
 #include "bridge/device/tensors.h"
 #include "bridge/dispatch/operators.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::bridge {
 
@@ -22,7 +23,7 @@ struct ScalarSite {
   bool is_wrapped = false;
 };
 
-// It points into the stack, and for most calls allocates nothing.
+// This points into the call's stack, and for most calls allocates nothing.
 class Arguments {
  public:
   struct DeviceTensor {
@@ -32,19 +33,17 @@ class Arguments {
 
   Arguments(const Operator& op, c10::ArrayRef<c10::IValue> values);
 
-  llvm::StringRef key() const {
-    return {reinterpret_cast<const char*>(key_.data()), key_.size_in_bytes()};
-  }
+  std::string_view key() const { return bytes_of(key_); }
   // As lowering::Call::answer gives it.
   int64_t answer(const lowering::Question& question) const;
 
   const Operator& op;
   c10::ArrayRef<c10::IValue> values;
-  llvm::SmallVector<DeviceTensor, 6> tensors;
-  llvm::SmallVector<ScalarSite, 4> scalar_sites;
-  llvm::SmallVector<int64_t, 5> scalars;
-  llvm::SmallVector<Place, 2> host_tensors;  // that must move to the device first
-  bool has_key = true;                       // the key stands for all that is not data
+  c10::SmallVector<DeviceTensor, 6> tensors;
+  c10::SmallVector<ScalarSite, 4> scalar_sites;
+  c10::SmallVector<int64_t, 5> scalars;
+  c10::SmallVector<Place, 2> host_tensors;  // that must move to the device first
+  bool has_key = true;                      // false if the key cannot describe some argument
   bool fits_ir = true;
 
  private:
@@ -53,7 +52,7 @@ class Arguments {
   void add_host_tensor(const at::Tensor& tensor, Place place);
   void add_number(const at::Scalar& number, ScalarSite site);
 
-  llvm::SmallVector<int64_t, 64> key_;
+  c10::SmallVector<int64_t, 64> key_;
 };
 
 const c10::IValue& value_at(c10::ArrayRef<c10::IValue> values, Place place);

@@ -1,6 +1,5 @@
-// Puts the recorder behind every operator that has no kernel of its own on the device.
+// Registers record_call as the kernel of every operator that has no other kernel on the device.
 #include <map>
-#include <set>
 
 #include "bridge/device/kernel_library.h"
 #include "bridge/dispatch/record_call.h"
@@ -14,7 +13,7 @@ using c10::OperatorHandle;
 using torch::CppFunction;
 using torch::jit::Stack;
 
-// Described on first use, to keep the import quick.
+// Builds its Operator on first use, to keep the import quick.
 class LazyOperator {
  public:
   explicit LazyOperator(OperatorHandle handle) : handle_(std::move(handle)) {}
@@ -86,7 +85,7 @@ std::string spelling_of(const c10::FunctionSchema& schema) {
   return text;
 }
 
-// The smallest operations, where boxing would show, share a few C++ signatures.
+// Boxing is a measurable cost for the smallest operators, which share a few C++ signatures.
 CppFunction recorder_for(const OperatorHandle& handle) {
   using T = at::Tensor;
   using S = at::Scalar;
@@ -112,27 +111,11 @@ void fallback(const OperatorHandle& handle, Stack* stack) {
   record_boxed(operator_for(handle), *stack);
 }
 
-// PyTorch withholds these composites from this key, taking it to have no views or in-place writes.
+// PyTorch withholds these composites from the XLA key, which it assumes has no views or mutation.
 constexpr DispatchKey kAliasingComposite = DispatchKey::CompositeExplicitAutogradNonFunctional;
 
 void run_aliasing_composite(const c10::OperatorHandle& handle, Stack* stack) {
   handle.callBoxedForDispatchKey(kAliasingComposite, *stack);
-}
-
-// A composite kernel would run these on the device's tensors, and fail or follow their addresses.
-bool needs_own_kernel(const c10::OperatorName& name) {
-  static const std::set<std::string, std::less<>> kNames = {
-      "aten::convolution",
-      "aten::_convolution",
-      "aten::convolution_backward",
-      "aten::mkldnn_convolution",
-      "aten::_nnpack_spatial_convolution",
-      "aten::mode.values",
-      "aten::conj_physical_",
-      "aten::_grid_sampler_2d_cpu_fallback",
-      "aten::_grid_sampler_2d_cpu_fallback_backward",
-  };
-  return kNames.contains(c10::toString(name));
 }
 
 }  // namespace
@@ -141,13 +124,14 @@ void register_operator_kernels() {
   kernels_for(DispatchKey::XLA, "_").fallback(CppFunction::makeFromBoxedFunction<fallback>());
   torch::Library& aten = kernels_for(DispatchKey::XLA);
 
-  // A composite kernel comes before the fallback, even where the CPU has a better one.
+  // The dispatcher prefers a composite kernel to our catch-all, even where the CPU has a better
+  // kernel.
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     if (!name.name.starts_with("aten::")) continue;
     const auto handle = c10::Dispatcher::singleton().findSchema(name);
     if (!handle || handle->hasKernelForDispatchKey(DispatchKey::XLA)) continue;
     if (handle->hasKernelForDispatchKey(DispatchKey::CPU) ||
-        lowered_operators().contains(*handle) || needs_own_kernel(name)) {
+        lowered_operators().contains(*handle) || has_quirk(Quirk::BypassComposite, *handle)) {
       aten.impl(c10::toString(name).c_str(), recorder_for(*handle));
     } else if (handle->hasKernelForDispatchKey(kAliasingComposite)) {
       aten.impl(c10::toString(name).c_str(),

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backend/metrics.h"
-#include "bridge/device/process.h"
+#include "lazy/engine_lock.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -80,11 +80,10 @@ std::vector<OperatorHandle> forms_of(const OperatorHandle& handle) {
   return forms;
 }
 
-// Only those have both kernels: the composite one runs the meta function and then the out= form.
+// Only structured operators have both kernels. The composite one runs the meta function and then
+// the out= form.
 bool is_structured(const OperatorHandle& handle) {
-  // These two meta functions give the shape before the reduction.
-  const std::string& name = handle.operator_name().name;
-  if (name == "aten::mse_loss" || name == "aten::smooth_l1_loss") return false;
+  if (has_quirk(Quirk::WrongMetaFunction, handle)) return false;
   return handle.hasKernelForDispatchKey(DispatchKey::CPU) &&
          handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
 }
@@ -100,11 +99,6 @@ Operator::Parameter describe(const Operator& op, const c10::Argument& argument) 
   using Kind = c10::TypeKind;
   const Kind kind = element_type(argument.real_type())->kind();
   const std::string& name = argument.name();
-  // These update their statistics without saying so.
-  const bool is_statistic =
-      name.starts_with("running_") &&
-      (op.base_name == "native_batch_norm" || op.base_name == "batch_norm_update_stats");
-  const bool is_index = name == "indices" && op.base_name.find("index") != std::string::npos;
   return {
       .is_number = kind == Kind::NumberType || kind == Kind::FloatType,
       .is_float = kind == Kind::FloatType,
@@ -112,10 +106,9 @@ Operator::Parameter describe(const Operator& op, const c10::Argument& argument) 
       .is_generator = kind == Kind::GeneratorType,
       .is_hidden = argument.is_out() || kind == Kind::GeneratorType || kind == Kind::LayoutType ||
                    kind == Kind::DeviceObjType || name == "pin_memory",
-      .is_written = is_written(argument) || is_statistic,
+      .is_written = is_written(argument) || op.has(Quirk::UndeclaredWrite, name),
       .is_out = argument.is_out(),
-      .takes_host_tensors = !op.is_aten || is_index || name.ends_with("lengths") ||
-                            (op.base_name == "bernoulli" && name == "p"),
+      .takes_host_tensors = !op.is_aten || op.has(Quirk::TakesCpuTensors, name),
   };
 }
 
@@ -134,19 +127,19 @@ class Registry final : public c10::OpRegistrationListener {
   }
 
   const Operator& find(const OperatorHandle& handle) {
-    std::unique_lock lock(device_mutex());
+    std::unique_lock lock(lazy::engine_mutex());
     if (const auto found = known_.find(handle); found != known_.end()) return *found->second;
     lock.unlock();
-    const Busy busy;
+    const lazy::BlockingScope blocking;
     const Operator* const described = new Operator(handle);
-    const std::scoped_lock again(device_mutex());
+    const std::scoped_lock again(lazy::engine_mutex());
     return *known_.try_emplace(handle, described).first->second;
   }
 
   void onOperatorRegistered(const OperatorHandle& /*handle*/) override {}
   // Another operator may come to have the same handle.
   void onOperatorDeregistered(const OperatorHandle& handle) override {
-    const std::scoped_lock lock(device_mutex());
+    const std::scoped_lock lock(lazy::engine_mutex());
     known_.erase(handle);
   }
 
@@ -165,10 +158,8 @@ Operator::Operator(const OperatorHandle& handle)
       base_name(base_name_of(handle.schema())),
       is_aten(name.starts_with("aten::")),
       form(form_of(handle.schema())),
-      is_pointwise(base_name == "copy"),
-      // Flash attention has the tag, but refuses dropout.
-      is_random(handle.hasTag(at::Tag::nondeterministic_seeded) &&
-                !base_name.ends_with("attention_for_cpu")),
+      is_pointwise(has(Quirk::Pointwise)),
+      is_random(handle.hasTag(at::Tag::nondeterministic_seeded) && !has(Quirk::NotRandom)),
       has_static_results(!handle.hasTag(at::Tag::dynamic_output_shape) &&
                          !handle.hasTag(at::Tag::data_dependent_output)) {
   for (const c10::Argument& argument : handle.schema().arguments()) {
@@ -182,7 +173,7 @@ Operator::Operator(const OperatorHandle& handle)
   }
   const std::string counted = is_aten ? base_name : dispatcher_name.name;
   lowered_calls = &counter("xla::" + counted);
-  library_calls = &counter(is_aten ? "aten::" + counted : counted);
+  fallback_calls = &counter(is_aten ? "aten::" + counted : counted);
   if (!is_aten) {
     const auto own = std::ranges::find(lowering::lowerings(), name, &lowering::Lowering::name);
     if (own != lowering::lowerings().end()) lowering = &*own;
@@ -205,6 +196,10 @@ OperatorHandle Operator::handle() const {
                                                         dispatcher_name.overload_name.c_str());
 }
 
+bool has_quirk(Quirk quirk, const OperatorHandle& handle) {
+  return has_quirk(quirk, c10::toString(handle.operator_name()), base_name_of(handle.schema()));
+}
+
 const Operator& operator_for(const OperatorHandle& handle) {
   return Registry::instance().find(handle);
 }
@@ -225,7 +220,8 @@ const std::unordered_map<OperatorHandle, const lowering::Lowering*>& lowered_ope
     }
     for (const auto& [handle, each] : named) {
       for (const OperatorHandle& other : forms_of(handle)) {
-        // PyTorch's composite knows better what strides such a form's result has.
+        // Leave these forms to PyTorch's composite kernel, which gives their results the right
+        // strides.
         const bool is_composite = !other.hasKernelForDispatchKey(DispatchKey::CPU);
         if (is_composite && form_of(handle.schema()) == Form::InPlace) continue;
         if (is_composite && other.hasTag(at::Tag::generated)) continue;

@@ -5,6 +5,7 @@
 
 #include <atomic>
 
+#include "bridge/dispatch/quirks.h"
 #include "lowerings/lowering.h"
 
 namespace quickmatch::bridge {
@@ -18,7 +19,7 @@ struct Operator {
     bool is_float = false;
     bool is_dtype = false;
     bool is_generator = false;
-    bool is_hidden = false;  // from lowerings
+    bool is_hidden = false;  // lowerings do not see it
     bool is_written = false;
     bool is_out = false;
     bool takes_host_tensors = false;  // of any size, as on CUDA
@@ -28,6 +29,9 @@ struct Operator {
 
   // A custom operator may have been deleted since a call to it was recorded.
   c10::OperatorHandle handle() const;
+  bool has(Quirk quirk, const std::string& parameter = {}) const {
+    return has_quirk(quirk, name, base_name, parameter);
+  }
 
   int64_t id;
   c10::OperatorName dispatcher_name;
@@ -35,7 +39,7 @@ struct Operator {
   std::string base_name;  // add, for each of its forms
   bool is_aten;
   std::vector<Parameter> parameters;
-  std::vector<std::optional<int>> returned_arguments;  // for each return that hands one back
+  std::vector<std::optional<int>> returned_arguments;  // for each return: the argument that it is
   Form form = Form::Functional;
   bool is_pointwise;
   bool is_random;
@@ -48,11 +52,14 @@ struct Operator {
   std::optional<c10::OperatorHandle> structured;
 
   std::atomic<int64_t>* lowered_calls;
-  std::atomic<int64_t>* library_calls;
+  std::atomic<int64_t>* fallback_calls;
   mutable std::atomic<bool> has_warned_of_lowering_error = false;
 };
 
-// Each lives for ever.
+// For an operator that may have no Operator yet.
+bool has_quirk(Quirk quirk, const c10::OperatorHandle& handle);
+
+// An Operator is never destroyed.
 const Operator& operator_for(const c10::OperatorHandle& handle);
 
 // The ATen operators that have a lowering, with all the forms that it serves.

@@ -6,7 +6,8 @@
 
 namespace quickmatch::bridge {
 
-// A flush may come inside autocast, a torch.func transform or any mode. The kernel must see none.
+// Turns off autograd, autocast, torch.func transforms and all modes for its scope. A flush may
+// happen inside any of them, and a fallback must see none.
 class PlainDispatch {
  public:
   PlainDispatch() { TorchFunction::set_disabled_state(at::impl::ALL_DISABLED); }

@@ -3,26 +3,27 @@
 #include <ATen/native/Resize.h>
 
 #include "bridge/device/generator.h"
-#include "bridge/device/process.h"
 #include "bridge/dispatch/analysis.h"
+#include "bridge/dispatch/cpu_fallback.h"
+#include "lazy/engine_lock.h"
 #include "lazy/mode.h"
 #include "lazy/observer.h"
 
 namespace quickmatch::bridge {
 namespace {
 
-void count_library_call(const Operator& op, std::string_view reason) {
-  TORCH_CHECK(mode() != Mode::Strict, op.name,
-              " would be a library call, which the strict mode refuses: ", reason);
-  op.library_calls->fetch_add(1, std::memory_order_relaxed);
+void count_fallback(const Operator& op, std::string_view reason) {
+  TORCH_CHECK(lazy::mode() != Mode::Strict, op.name,
+              " would be a fallback, which strict mode refuses: ", reason);
+  op.fallback_calls->fetch_add(1, std::memory_order_relaxed);
 }
 
-void count_call_at_once(const Operator& op, std::string_view reason) {
-  count_library_call(op, reason);
-  if (Watcher* const current = watcher()) current->ran_at_once(op.name, reason);
+void count_eager_fallback(const Operator& op, std::string_view reason) {
+  count_fallback(op, reason);
+  if (lazy::Observer* const current = lazy::observer()) current->ran_at_once(op.name, reason);
 }
 
-bool any_argument(const Arguments& arguments, bool (*holds)(const Storage&)) {
+bool any_argument(const Arguments& arguments, bool (*holds)(const lazy::Storage&)) {
   return std::ranges::any_of(arguments.tensors, [&](const Arguments::DeviceTensor& each) {
     return each.tensor->numel() > 0 && holds(*locate(*each.tensor, 1).storage);
   });
@@ -30,33 +31,33 @@ bool any_argument(const Arguments& arguments, bool (*holds)(const Storage&)) {
 
 void require_values(const Arguments& arguments, std::string_view reason) {
   TORCH_CHECK(
-      !is_capturing() && !any_argument(arguments, is_symbolic), arguments.op.name,
+      !lazy::is_capturing() && !any_argument(arguments, lazy::is_symbolic), arguments.op.name,
       " cannot be recorded without its arguments' values, which a placeholder lacks: ", reason);
 }
 
 constexpr std::string_view kNeedsValues = "needs its arguments' values at once";
 
-Results run_at_once(const Arguments& arguments, std::string_view reason) {
+Results run_eagerly(const Arguments& arguments, std::string_view reason) {
   require_values(arguments, reason);
-  const Because because({kNeedsValues, arguments.op.name});
-  Observation observation;
-  Stack results = run_now(arguments, observation);
-  count_call_at_once(arguments.op, reason);
+  const lazy::FlushScope flush_scope({kNeedsValues, arguments.op.name});
+  ResultMetadata metadata;
+  Stack results = run_on_cpu(arguments, metadata);
+  count_eager_fallback(arguments.op, reason);
   return {results.begin(), results.end()};
 }
 
 // Whether the call writes to memory that another of its tensors shares in a way that eager may
 // refuse. As in eager, only dense tensors are examined.
 bool has_suspect_overlap(const Arguments& arguments, const Signature& signature,
-                         std::span<const Location> locations) {
-  constexpr int kMostExamined = 4;  // an optimizer's long lists would take quadratic time
+                         std::span<const lazy::Location> locations) {
+  constexpr int kMaxExamined = 4;  // an optimizer's long lists would take quadratic time
   int examined = 0;
-  for (int first = 0; first < signature.arguments && examined < kMostExamined; ++first) {
-    const Footprint& target = signature.tensors[first];
+  for (int first = 0; first < signature.arguments && examined < kMaxExamined; ++first) {
+    const lazy::Footprint& target = signature.tensors[first];
     if (!target.written || !target.dense || target.bytes == 0) continue;
     ++examined;
     for (int second = 0; second < signature.arguments; ++second) {
-      const Footprint& other = signature.tensors[second];
+      const lazy::Footprint& other = signature.tensors[second];
       if (second == first || locations[second].storage != locations[first].storage) continue;
       const int64_t distance = locations[second].offset - locations[first].offset;
       if (!other.dense || distance >= target.bytes || -distance >= other.bytes) continue;
@@ -70,17 +71,17 @@ bool has_suspect_overlap(const Arguments& arguments, const Signature& signature,
 
 Results record_with(std::shared_ptr<const Signature> signature, Arguments& arguments) {
   const Operator& op = arguments.op;
-  llvm::SmallVector<Location, 8> locations;
+  c10::SmallVector<lazy::Location, 8> locations;
   for (int index = 0; index < signature->arguments; ++index) {
     locations.push_back(locate(*arguments.tensors[index].tensor, signature->tensors[index].bytes));
   }
   if (has_suspect_overlap(arguments, *signature, locations)) [[unlikely]] {
-    return run_at_once(arguments, "it writes to memory that it also reads");
+    return run_eagerly(arguments, "it writes to memory that it also reads");
   }
-  if (signature->treatment == Treatment::Lower) {
+  if (signature->handling == Handling::Lower) {
     op.lowered_calls->fetch_add(1, std::memory_order_relaxed);
   } else {
-    count_library_call(op, signature->reason);
+    count_fallback(op, signature->reason);
   }
 
   auto geometry = signature->results.begin();
@@ -106,31 +107,32 @@ Results record_with(std::shared_ptr<const Signature> signature, Arguments& argum
     }
   }
   invariant(locations.size() == signature->tensors.size(), "too many results for ", op.name);
-  // A replay draws its own keys.
+  // A captured function draws new keys each time that it is replayed.
   if (signature->takes_key)
-    arguments.scalars.push_back(is_capturing() ? 0 : draw_key(arguments.values));
-  record(std::move(signature), locations, arguments.scalars);
+    arguments.scalars.push_back(lazy::is_capturing() ? 0 : draw_key(arguments.values));
+  lazy::record(std::move(signature), locations, arguments.scalars);
   return results;
 }
 
-// Only running the call can tell what it is, or what is wrong with it.
+// For a call whose signature, or whose error, only a real run can determine.
 Results run_and_learn(Analysis& analysis, const Arguments& arguments) {
   require_values(arguments, analysis.reason());
-  const bool cuts = any_argument(arguments, is_pending);
-  Observation observation;
+  const bool breaks_graph = any_argument(arguments, lazy::is_pending);
+  ResultMetadata metadata;
   Stack results = [&] {
-    const Because because({"had to be run to learn its results' shapes", arguments.op.name, true});
-    return run_now(arguments, observation);
+    const lazy::FlushScope flush_scope(
+        {"had to be run to learn its results' shapes", arguments.op.name, true});
+    return run_on_cpu(arguments, metadata);
   }();
   analysis.report_failed_lowering();
   // After a resize, the tensors no longer fit the key.
   const std::shared_ptr<const Signature> signature =
-      observation.resizes.empty() ? analysis.after_running(std::move(observation)) : nullptr;
-  // The cut is excused only if the next such call will not make one.
-  if (cuts && (!signature || signature->treatment == Treatment::RunNow)) {
-    require_cut_allowed({kNeedsValues, arguments.op.name});
+      metadata.resizes.empty() ? analysis.after_running(std::move(metadata)) : nullptr;
+  // This graph break is allowed only if the next such call will not cause one.
+  if (breaks_graph && (!signature || signature->handling == Handling::RunEagerly)) {
+    lazy::require_flush_allowed({kNeedsValues, arguments.op.name});
   }
-  count_call_at_once(arguments.op, analysis.reason());
+  count_eager_fallback(arguments.op, analysis.reason());
   return {results.begin(), results.end()};
 }
 
@@ -152,14 +154,13 @@ Results record_call(const Operator& op, c10::ArrayRef<c10::IValue> values) {
   std::vector<Guard> guards;
   std::shared_ptr<const Signature> signature = find_signature(arguments, guards);
   if (!signature) [[unlikely]] {
-    const Busy busy;
+    const lazy::BlockingScope blocking;
     Analysis analysis(arguments, std::move(guards));
     signature = analysis.without_running();
     if (!signature) return run_and_learn(analysis, arguments);
   }
-  if (signature->treatment == Treatment::RunNow) return run_at_once(arguments, signature->reason);
-  if (signature->treatment != Treatment::Resize)
-    return record_with(std::move(signature), arguments);
+  if (signature->handling == Handling::RunEagerly) return run_eagerly(arguments, signature->reason);
+  if (signature->handling != Handling::Resize) return record_with(std::move(signature), arguments);
   for (const auto& [index, geometry] : signature->resizes) {
     const at::Tensor& tensor = *arguments.tensors[index].tensor;
     at::native::resize_output_check(tensor, geometry.sizes);  // warns as eager does

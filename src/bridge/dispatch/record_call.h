@@ -7,14 +7,15 @@
 
 namespace quickmatch::bridge {
 
-// One for each of the schema's returns. Those that hand back an argument are left as None.
-using Results = llvm::SmallVector<c10::IValue, 4>;
+// One value for each of the schema's returns. A return that is one of the arguments is left as
+// None.
+using Results = c10::SmallVector<c10::IValue, 4>;
 
-// The results' contents are mostly pending.
+// Usually returns tensors whose contents are pending.
 Results record_call(const Operator& op, c10::ArrayRef<c10::IValue> values);
 
-// Arguments boxed without counting references to their tensors. Counting one on a tensor that only
-// Python holds takes the interpreter's lock, which would cost as much as recording the call.
+// Boxes arguments without adding references to their tensors. Adding one to a tensor that only
+// Python holds takes the GIL, which would cost as much as recording the call.
 template <size_t kCount>
 class Borrowed {
  public:

@@ -1,35 +1,35 @@
 #include "bridge/dispatch/signature.h"
 
-#include <llvm/ADT/StringMap.h>
-#include <llvm/Support/xxhash.h>
-
 #include <map>
 
-#include "bridge/device/process.h"
+#include "lazy/engine_lock.h"
+#include "support/hash.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::bridge {
 namespace {
 
+// A scalar that has taken more values than this is no longer compiled in as a constant.
 constexpr size_t kSteadyValues = 4;
-// In IR nodes of about 200 bytes, or their like.
-constexpr int64_t kMostWeight = 200'000;
+// Weights are in IR nodes of about 200 bytes.
+constexpr int64_t kMaxWeight = 200'000;
+// A guard on a value that keeps changing would grow one tree without limit.
+constexpr int64_t kMaxTreeWeight = kMaxWeight / 2;
 
-// A decision tree over the scalars of the calls that share a key.
+// A node of the decision tree over the scalars of the calls that share a key.
 struct Decision {
   std::shared_ptr<const Signature> signature;  // in a leaf
-  bool was_used = true;                        // since the last sweep
   lowering::Question question;
   std::map<std::optional<int64_t>, Decision> branches;
 };
 
-struct Memo {
-  llvm::StringMap<Decision> roots;
+struct Tree {
+  Decision root;
   int64_t weight = 0;
-  int64_t new_weight = 0;  // since the last sweep
 };
 
-Memo& memo() {
-  static auto* const instance = new Memo;
+LruCache<std::string, Tree>& memo() {
+  static auto* const instance = new LruCache<std::string, Tree>({.weight = kMaxWeight});
   return *instance;
 }
 
@@ -37,36 +37,16 @@ int64_t weight_of(const Signature& signature) {
   return 8 + 2 * std::ssize(signature.tensors) + (signature.body ? signature.body->size() : 0);
 }
 
-// Forgets the leaves that were not used since the last sweep. Returns whether nothing is left.
-bool sweep(Decision& decision) {
-  if (decision.signature && !std::exchange(decision.was_used, false)) {
-    memo().weight -= weight_of(*decision.signature);
-    decision.signature.reset();
-  }
-  for (auto branch = decision.branches.begin(); branch != decision.branches.end();) {
-    branch = sweep(branch->second) ? decision.branches.erase(branch) : std::next(branch);
-  }
-  return !decision.signature && decision.branches.empty();
-}
-
-void sweep_all() {
-  memo().new_weight = 0;
-  for (auto root = memo().roots.begin(); root != memo().roots.end();) {
-    const auto current = root++;
-    if (sweep(current->second)) memo().roots.erase(current);
-  }
-}
-
 }  // namespace
 
 std::shared_ptr<const Signature> find_signature(const Arguments& arguments,
                                                 std::vector<Guard>& guards) {
   if (!arguments.has_key) return nullptr;
-  const std::scoped_lock lock(device_mutex());
-  const auto root = memo().roots.find(arguments.key());
-  if (root == memo().roots.end()) return nullptr;
-  llvm::SmallVector<Guard, 8> passed;
-  Decision* decision = &root->second;
+  const std::scoped_lock lock(lazy::engine_mutex());
+  Tree* const tree = memo().find(arguments.key());
+  if (tree == nullptr) return nullptr;
+  c10::SmallVector<Guard, 8> passed;
+  Decision* decision = &tree->root;
   while (!decision->signature) {
     auto& branches = decision->branches;
     std::optional<int64_t> answer = arguments.answer(decision->question);
@@ -83,19 +63,19 @@ std::shared_ptr<const Signature> find_signature(const Arguments& arguments,
     }
     decision = &branch->second;
   }
-  decision->was_used = true;
   return decision->signature;
 }
 
-std::shared_ptr<const Signature> remember(const Arguments& arguments,
-                                          const std::vector<Guard>& guards,
-                                          std::shared_ptr<Signature> signature) {
-  signature->hash = llvm::xxh3_64bits(arguments.key());
-  const std::scoped_lock lock(device_mutex());
-  signature->id = new_recipe_id();
+std::shared_ptr<const Signature> memoize(const Arguments& arguments,
+                                         const std::vector<Guard>& guards,
+                                         std::shared_ptr<Signature> signature) {
+  signature->hash = hash_bytes(arguments.key());
+  const std::scoped_lock lock(lazy::engine_mutex());
+  signature->id = lazy::new_spec_id();
   if (!arguments.has_key) return signature;
-  while (memo().new_weight > kMostWeight / 4 || memo().weight > kMostWeight) sweep_all();
-  Decision* decision = &memo().roots[arguments.key()];
+  Tree* tree = memo().find(arguments.key());
+  if (tree == nullptr || tree->weight > kMaxTreeWeight) tree = &memo().insert(arguments.key(), {});
+  Decision* decision = &tree->root;
   for (const auto& [question, answer] : guards) {
     const bool is_new = !decision->signature && decision->branches.empty();
     if (is_new) decision->question = question;
@@ -105,8 +85,8 @@ std::shared_ptr<const Signature> remember(const Arguments& arguments,
   }
   if (!decision->branches.empty()) return signature;
   if (!decision->signature) {
-    memo().weight += weight_of(*signature);
-    memo().new_weight += weight_of(*signature);
+    tree->weight += weight_of(*signature);
+    memo().add_weight(arguments.key(), weight_of(*signature));
     decision->signature = std::move(signature);
   }
   return decision->signature;

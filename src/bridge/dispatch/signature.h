@@ -1,15 +1,16 @@
-// What is decided once for all calls with the same operator, metadata, plain arguments and guards.
+// A signature is what all calls with the same operator, tensor metadata, plain arguments and guards
+// share. It is worked out once, and kept in a bounded memo.
 #pragma once
 
 #include "bridge/dispatch/arguments.h"
 
 namespace quickmatch::bridge {
 
-enum class Treatment : uint8_t {
-  Lower,    // record it, and compile it
-  Library,  // record it, and call PyTorch's CPU kernel from the graph
-  RunNow,   // its results' metadata depends on data
-  Resize,   // resize its out= tensors, and look again
+enum class Handling : uint8_t {
+  Lower,       // record it, and compile it
+  Fallback,    // record it, and call PyTorch's CPU kernel from the graph
+  RunEagerly,  // flush and run it now, as when its results' shapes depend on data
+  Resize,      // resize its out= tensors, and look it up again
 };
 
 // One of the schema's returns.
@@ -19,8 +20,8 @@ struct Return {
   int length = 0;  // of a list
 };
 
-struct Signature : Recipe {
-  Treatment treatment = Treatment::RunNow;
+struct Signature : lazy::CallSpec {
+  Handling handling = Handling::RunEagerly;
   std::vector<Geometry> results;  // the new tensors, undefined ones too
   std::vector<Return> returns;
   std::vector<std::pair<int, Geometry>> resizes;  // by index among the device tensors
@@ -34,9 +35,9 @@ using Guard = std::pair<lowering::Question, std::optional<int64_t>>;
 std::shared_ptr<const Signature> find_signature(const Arguments& arguments,
                                                 std::vector<Guard>& guards);
 
-// Returns the one that is kept, which another thread may have added first.
-std::shared_ptr<const Signature> remember(const Arguments& arguments,
-                                          const std::vector<Guard>& guards,
-                                          std::shared_ptr<Signature> signature);
+// Returns the signature that the memo keeps, which another thread may have added first.
+std::shared_ptr<const Signature> memoize(const Arguments& arguments,
+                                         const std::vector<Guard>& guards,
+                                         std::shared_ptr<Signature> signature);
 
 }  // namespace quickmatch::bridge

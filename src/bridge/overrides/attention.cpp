@@ -1,4 +1,4 @@
-// Operators whose calls are sent on in another form.
+// Keeps scaled_dot_product_attention as one fused operation.
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
@@ -8,7 +8,6 @@
 #include <ATen/ops/where.h>
 
 #include "bridge/device/kernel_library.h"
-#include "bridge/dispatch/record_call.h"
 #include "bridge/registration.h"
 #include "lazy/mode.h"
 
@@ -42,14 +41,14 @@ bool mask_fits(const Tensor& mask, const Tensor& query, const Tensor& key) {
          at::is_expandable_to(mask.sym_sizes(), c10::SymIntArrayRef(scores));
 }
 
-// Left alone, PyTorch would break attention into products and a softmax on this device. Wherever
-// the CPU keeps it whole, so do we, through operators that have their own gradients.
+// By default, PyTorch decomposes attention into matmuls and a softmax on this device. Wherever the
+// CPU uses a fused kernel, we call a fused operator too, which has its own gradient.
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                  const std::optional<Tensor>& mask, double dropout, bool causal,
                  std::optional<double> scale, bool grouped) {
   const bool has_mask = mask.has_value() && mask->defined();
-  // With dropout there is no CPU kernel to stand in for ours.
-  const bool has_reference = mode() == Mode::Reference || mode() == Mode::Check;
+  // With dropout there is no CPU kernel to use as the reference.
+  const bool has_reference = lazy::mode() == Mode::Reference || lazy::mode() == Mode::Check;
   const bool dropout_fits =
       dropout == 0 || (dropout > 0 && dropout < 1 && !has_reference && !(has_mask && causal));
   if (!at::globalContext().userEnabledFlashSDP() || !dropout_fits ||
@@ -70,20 +69,9 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
       query, key, value, bias, dropout, causal, false, scale));
 }
 
-// The CPU kernel takes only floats. Off the CPU, callers count on CUDA's, which takes integers.
-Tensor histogram(const Tensor& self, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
-  static const Operator& op =
-      operator_for(c10::Dispatcher::singleton().findSchemaOrThrow("aten::histc", ""));
-  const bool is_integer = at::isIntegralType(self.scalar_type(), /*includeBool=*/false);
-  const Results counts =
-      record_unboxed(op, is_integer ? self.to(at::kDouble) : self, bins, min, max);
-  return counts.front().toTensor().to(self.scalar_type());
-}
-
 }  // namespace
 
-void register_redirects() {
-  kernels_for(c10::DispatchKey::XLA).impl("histc", TORCH_FN(histogram));
+void register_attention() {
   for (const c10::DispatchKey key : {c10::DispatchKey::AutogradXLA, c10::DispatchKey::XLA}) {
     kernels_for(key).impl("scaled_dot_product_attention", TORCH_FN(attention));
   }

@@ -1,5 +1,5 @@
-// Left alone, PyTorch would record an LSTM on this device as some fifteen calls for each time step.
-// Here all steps' inputs are projected in one product, and a cell is one call, as on CUDA.
+// By default, PyTorch records an LSTM on this device as about fifteen calls for each time step.
+// Here one matmul projects the inputs of all steps, and a cell is one call, as on CUDA.
 #include <ATen/ops/_thnn_fused_lstm_cell.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
@@ -33,15 +33,15 @@ Tensor run_layer(const Tensor& x, at::TensorList weights, bool backwards, Tensor
   return at::stack(steps);
 }
 
-// Projections, mixed types and mistakes are left to PyTorch.
+// LSTMs with projections, mixed types or invalid arguments are left to PyTorch.
 bool is_usual(const Tensor& input, at::TensorList state, at::TensorList weights, int64_t runs,
-              size_t weights_a_run, bool batch_first) {
+              size_t weights_per_run, bool batch_first) {
   const auto fits = [&](const Tensor& each) {
     return is_plain_float(each) && each.dtype() == input.dtype();
   };
   if (!fits(input) || !std::ranges::all_of(state, fits) || !std::ranges::all_of(weights, fits) ||
       input.dim() != 3 || input.numel() == 0 || state.size() != 2 || state[0].dim() != 3 ||
-      runs < 1 || weights.size() != runs * weights_a_run ||
+      runs < 1 || weights.size() != runs * weights_per_run ||
       !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastXLA)) {
     return false;
   }
@@ -58,8 +58,8 @@ std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, at::TensorList stat
                                         double dropout, bool trains, bool is_bidirectional,
                                         bool batch_first) {
   const int64_t directions = is_bidirectional ? 2 : 1;
-  const size_t weights_a_run = has_biases ? 4 : 2;
-  if (!is_usual(input, state, weights, layers * directions, weights_a_run, batch_first)) {
+  const size_t weights_per_run = has_biases ? 4 : 2;
+  if (!is_usual(input, state, weights, layers * directions, weights_per_run, batch_first)) {
     return at::native::lstm(input, state, weights, has_biases, layers, dropout, trains,
                             is_bidirectional, batch_first);
   }
@@ -70,8 +70,8 @@ std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, at::TensorList stat
     if (first > 0 && trains && dropout != 0) x = at::dropout(x, dropout, true);
     std::vector<Tensor> outputs;
     for (int64_t run = first; run < first + directions; ++run) {
-      outputs.push_back(run_layer(x, weights.slice(run * weights_a_run, weights_a_run), run > first,
-                                  hidden[run], cells[run]));
+      outputs.push_back(run_layer(x, weights.slice(run * weights_per_run, weights_per_run),
+                                  run > first, hidden[run], cells[run]));
     }
     x = is_bidirectional ? at::cat(outputs, 2) : outputs[0];
   }

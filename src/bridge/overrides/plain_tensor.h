@@ -4,8 +4,8 @@
 
 namespace quickmatch::bridge {
 
-// Whether it is floats on the device, in which no subclass, transform or forward gradient has a
-// say.
+// Whether `tensor` is a floating-point device tensor with no subclass, transform or forward
+// gradient.
 inline bool is_plain_float(const at::Tensor& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kPlain({DispatchKey::XLA, DispatchKey::AutogradXLA,

@@ -1,14 +1,15 @@
-// The parts of quickmatch._C that have files of their own.
+// The parts of quickmatch._C. Each bind_NAME is in NAME_bindings.cpp.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 namespace quickmatch::bridge {
 
-void bind_distributed(pybind11::module_& module);  // distributed/bindings.cpp
-void bind_tools(pybind11::module_& module);        // tool_bindings.cpp
-void bind_watcher(pybind11::module_& module);      // python_watcher.cpp
-void bind_selection(pybind11::module_& module);    // selection.cpp
-void bind_text(pybind11::module_& module);         // text_bindings.cpp
+void bind_backend(pybind11::module_& module);
+void bind_capture(pybind11::module_& module);
+void bind_distributed(pybind11::module_& module);
+void bind_engine(pybind11::module_& module);
+void bind_observer(pybind11::module_& module);
+void bind_text(pybind11::module_& module);
 
 }  // namespace quickmatch::bridge

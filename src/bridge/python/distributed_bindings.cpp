@@ -6,11 +6,10 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "bridge/device/process.h"
-#include "bridge/distributed/collective.h"
 #include "bridge/distributed/record_collective.h"
 #include "bridge/python/bindings.h"
-#include "lazy/recovery.h"
+#include "lazy/embedder.h"
+#include "lazy/engine_lock.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -35,7 +34,7 @@ std::string describe(const std::string& name, const std::string& op, const at::T
 at::Tensor all_reduce(Communicator& self, const at::Tensor& operand, const std::string& op,
                       const std::string& note, Seconds timeout) {
   return record_collective(self, "all_reduce",
-                           {.kind = Plan::Kind::AllReduce,
+                           {.kind = CollectiveSpec::Kind::AllReduce,
                             .description = describe("all_reduce", op, operand, note),
                             .reduction = parse_reduction(op)},
                            operand, timeout);
@@ -44,7 +43,7 @@ at::Tensor all_reduce(Communicator& self, const at::Tensor& operand, const std::
 at::Tensor broadcast(Communicator& self, const at::Tensor& operand, int root,
                      const std::string& note, Seconds timeout) {
   return record_collective(self, "broadcast",
-                           {.kind = Plan::Kind::Broadcast,
+                           {.kind = CollectiveSpec::Kind::Broadcast,
                             .description = describe("broadcast", "", operand, note),
                             .root = root},
                            operand, timeout);
@@ -62,29 +61,30 @@ at::Tensor exchange(Communicator& self, const std::string& name, const at::Tenso
                            operand, timeout);
 }
 
-Watch* make_watch(c10d::Store& store, int rank, int size, double patience) {
-  const Busy busy;
-  return new Watch(store, rank, size, Seconds(patience));
+HealthMonitor* make_monitor(c10d::Store& store, int rank, int size, double heartbeat_timeout) {
+  const lazy::BlockingScope blocking;
+  return new HealthMonitor(store, rank, size, Seconds(heartbeat_timeout));
 }
 
-void report(Watch& watch, const std::string& cause) {
-  const Busy busy;
-  watch.report(cause);
+void report(HealthMonitor& monitor, const std::string& cause) {
+  const lazy::BlockingScope blocking;
+  monitor.report(cause);
 }
 
-Communicator* make_communicator(Watch& watch, std::string name, std::vector<int> ranks,
+Communicator* make_communicator(HealthMonitor& monitor, std::string name, std::vector<int> ranks,
                                 py::function connect) {
-  return new Communicator(watch, std::move(name), std::move(ranks), [connect = std::move(connect)] {
-    const py::gil_scoped_acquire lock;
-    return connect().cast<c10::intrusive_ptr<c10d::Backend>>();
-  });
+  return new Communicator(monitor, std::move(name), std::move(ranks),
+                          [connect = std::move(connect)] {
+                            const py::gil_scoped_acquire lock;
+                            return connect().cast<c10::intrusive_ptr<c10d::Backend>>();
+                          });
 }
 
-void leave(Watch& watch, const std::vector<Communicator*>& communicators) {
+void leave(HealthMonitor& monitor, const std::vector<Communicator*>& communicators) {
   try {
-    const Busy busy;
-    Communicator::leave(watch, communicators);
-  } catch (const Interrupted& interrupted) {
+    const lazy::BlockingScope blocking;
+    Communicator::leave(monitor, communicators);
+  } catch (const lazy::Interrupted& interrupted) {
     std::rethrow_exception(interrupted.cause);
   }
 }
@@ -94,8 +94,8 @@ void leave(Watch& watch, const std::vector<Communicator*>& communicators) {
 void bind_distributed(py::module_& module) {
   using torch::wrap_pybind_function;
   register_distributed_kernels();
-  py::class_<Watch, std::unique_ptr<Watch, py::nodelete>>(module, "Watch")
-      .def(py::init(&make_watch))
+  py::class_<HealthMonitor, std::unique_ptr<HealthMonitor, py::nodelete>>(module, "HealthMonitor")
+      .def(py::init(&make_monitor))
       .def("report", report);
   py::class_<Communicator, std::unique_ptr<Communicator, py::nodelete>>(module, "Communicator")
       .def(py::init(&make_communicator))

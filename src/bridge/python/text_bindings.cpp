@@ -5,7 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bridge/capture/pending_graph.h"
-#include "bridge/device/backend_selection.h"
+#include "bridge/device/transfers.h"
 #include "bridge/python/bindings.h"
 #include "pjrt/text.h"
 

@@ -1,0 +1,25 @@
+// Finds the shapes, strides and types of a call's results by running PyTorch's own kernel.
+#pragma once
+
+#include "bridge/dispatch/cpu_call.h"
+#include "bridge/dispatch/signature.h"
+
+namespace quickmatch::bridge {
+
+struct ResultMetadata {
+  std::vector<Geometry> results;  // the new tensors
+  std::vector<Return> returns;
+  std::vector<std::pair<int, Geometry>> resizes;  // by index among the device tensors
+};
+
+// Describes `returned`, which a run of `op` left on its stack.
+ResultMetadata metadata_of(const Operator& op, const Stack& returned);
+// Adds those of `tensors` that a run of `cpu_call` has resized.
+void note_resizes(const CpuCall& cpu_call, const std::vector<at::Tensor>& tensors,
+                  ResultMetadata& metadata);
+
+// Needs none of the call's data: it runs a custom operator's Meta kernel, or an ATen operator's CPU
+// kernel on dummy data. Returns nothing where that is unsafe, or fails.
+std::optional<ResultMetadata> dry_run(const Arguments& arguments);
+
+}  // namespace quickmatch::bridge
