@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "cpu/fusion/history.h"
+#include "cpu/fusion/use_history.h"
 
 namespace quickmatch::cpu {
 namespace {

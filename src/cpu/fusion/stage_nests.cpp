@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/fusion/history.h"
+#include "cpu/fusion/use_history.h"
 
 namespace quickmatch::cpu {
 namespace {

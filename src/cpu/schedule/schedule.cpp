@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "cpu/schedule/packing.h"
-#include "cpu/schedule/tiling.h"
+#include "cpu/schedule/tile_nest.h"
 #include "cpu/schedule/vectorize.h"
 #include "support/rounding.h"
 

@@ -1,4 +1,4 @@
-#include "cpu/schedule/tiling.h"
+#include "cpu/schedule/tile_nest.h"
 
 #include <algorithm>
 #include <cmath>
