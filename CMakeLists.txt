@@ -72,6 +72,8 @@ if(TARGET GTest::gmock)
   endif()
   set_property(SOURCE tests/cpp/pjrt/backend_test.cpp PROPERTY
                COMPILE_DEFINITIONS PYTHON_PACKAGES="${python_packages}")
+  set_property(SOURCE tests/cpp/harness/snapshot.cpp PROPERTY
+               COMPILE_DEFINITIONS SOURCE_ROOT="${PROJECT_SOURCE_DIR}")
 endif()
 
 if(QUICKMATCH_PYTHON)

@@ -12,7 +12,7 @@ namespace quickmatch::cpu {
 namespace {
 
 // Beyond this, holding weights twice costs a user more than packing them in each run does.
-constexpr int64_t kLargestFrozenModel = int64_t{1} << 30;
+constexpr int64_t kMaxPrepackedModelBytes = int64_t{1} << 30;
 
 class CpuBackend final : public Backend {
  public:
@@ -34,7 +34,7 @@ class CpuBackend final : public Backend {
 
   std::shared_ptr<const Executable> compile(Graph graph) override {
     const Machine machine{target_, std::max(1, pool_->size()),
-                          std::min(frozen_budget(), kLargestFrozenModel)};
+                          std::min(prepack_budget(), kMaxPrepackedModelBytes)};
     const Program program = plan(std::move(graph), machine);
 
     return make_executable(program, jit_, target_, pool_);

@@ -20,10 +20,10 @@ Program plan(Graph graph, const Machine& machine) {
   // Fusion, from the tightest to the loosest: in one expression, in one loop, in one tile.
   Program program = form_nests(graph);
   merge_nests(program);
-  freeze_weights(program, machine);  // before they could be tied to the tiles of a product
+  prepack_weights(program, machine);  // before staging could fuse that work into a matmul's tiles
   overlap_nests(program, machine);
   stage_nests(program, machine);
-  journal_edits(program);  // once no step moves any more
+  add_undo_log(program);  // once no step moves any more
 
   // Scheduling adds arrays for packed operands, so memory is planned last.
   schedule(program, machine);

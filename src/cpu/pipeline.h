@@ -1,4 +1,4 @@
-// The CPU compiler, from a graph to a program that only lacks its machine code.
+// The CPU compiler's passes in order, from a graph to a program that only lacks its machine code.
 #pragma once
 
 #include "cpu/ir/program.h"

@@ -122,6 +122,7 @@ Value view(Value x, Window window);
 Value reshape(Value x, DimsRef shape);
 Value permute(Value x, DimsRef order);  // dimension d of the result is order[d] of x
 Value transpose(Value x, int64_t first, int64_t second);
+Value move_dim(Value x, int64_t from, int64_t to);  // the others keep their order
 Value unsqueeze(Value x, int64_t dim);
 Value broadcast_to(Value x, DimsRef shape);
 Dims broadcast_shapes(DimsRef first, DimsRef second);

@@ -96,6 +96,17 @@ Value transpose(Value x, int64_t first, int64_t second) {
   return view(x, std::move(window));
 }
 
+Value move_dim(Value x, int64_t from, int64_t to) {
+  require_dim("move_dim", x, from);
+  require_dim("move_dim", x, to);
+  Dims order;
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (dim != from) order.push_back(dim);
+  }
+  order.insert(order.begin() + to, from);
+  return permute(x, order);
+}
+
 Value unsqueeze(Value x, int64_t dim) {
   require(dim >= 0 && dim <= x.rank(), "cannot unsqueeze ", x.node().type, " at ", dim);
   Dims shape = x.shape();

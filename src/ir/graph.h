@@ -1,4 +1,4 @@
-// A program: a list of nodes in which operands come before their users.
+// A computation graph: a list of nodes in which operands come before their users.
 #pragma once
 
 #include <bit>

@@ -77,7 +77,7 @@ enum class Op : uint8_t {
   // it has a NaN or -infinity, or if every choice meets +infinity. Ties may fall either way.
   Assign,
 
-  // Contractions, which stay whole until a back end takes them.
+  // Contractions, which stay whole until a backend takes them.
   Dot,             // [batch..., m, k] x [batch..., k, n]
   Conv,            // (x [n, c, space...], w [o, c / groups, kernel...]); ints are a ConvSpec.
   ConvInputGrad,   // (dy, w) -> dx, which is also the transposed convolution

@@ -1,6 +1,6 @@
-// The index algebra. A window is an affine map from the points of a box to positions in a
-// row-major array. Reshapes, transposes, slices, broadcasts, reversals, diagonals and sliding
-// windows are all windows, and so is a loop nest's access to memory.
+// The index algebra. A window is a strided view: an affine map from the points of a box to
+// positions in a row-major array. Reshapes, transposes, slices, broadcasts, reversals, diagonals
+// and sliding windows are all windows, and so is a loop nest's access to memory.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,5 @@
-// Removes the nodes that no output and no effect depends on. The rest keep their order.
+// Dead code elimination. Removes the nodes that no output and no effect depends on. The rest keep
+// their order.
 #pragma once
 
 #include "ir/graph.h"

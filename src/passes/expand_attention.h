@@ -1,4 +1,4 @@
-// Attention and its gradient as products around a softmax, for a back end's own rewrite to use.
+// Attention and its gradient as products around a softmax, for a backend's own rewrite to use.
 #pragma once
 
 #include <llvm/ADT/DenseMap.h>
@@ -7,7 +7,7 @@
 
 namespace quickmatch {
 
-// What a back end chooses.
+// What a backend chooses.
 struct AttentionStyle {
   // As `dot`, on [batch, key heads, rows, columns] or on [batch, key heads, heads of a group, rows,
   // columns], where b has one head for its whole group. `is_result` is false for scores.

@@ -1,5 +1,5 @@
-// Arithmetic at compile time, for the operations whose results are exact or correctly rounded, and
-// therefore the same as any back end would give.
+// Constant folding: arithmetic at compile time, for the operations whose results are exact or
+// correctly rounded, and therefore the same as any backend would give.
 #pragma once
 
 #include "ir/builder.h"

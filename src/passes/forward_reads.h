@@ -1,4 +1,5 @@
-// Finds where the elements that a View reads came from, so that it can read them there.
+// Store-to-load forwarding: finds where the elements that a View reads came from, so that it can
+// read them there.
 #pragma once
 
 #include <unordered_map>

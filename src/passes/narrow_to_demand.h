@@ -1,4 +1,4 @@
-// Pushes slices up through their producers.
+// Slice propagation: pushes slices up through their producers.
 #pragma once
 
 #include "ir/graph.h"

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "ir/number.h"
 #include "passes/fold_constants.h"
@@ -18,7 +17,7 @@ constexpr int kMaxRounds = 8;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A node as the rules see it. If the operation commutes, a constant operand is `b`.
-struct Site {
+struct Match {
   Graph& graph;
   const Node& node;
   ReadForwarder& reads;
@@ -51,13 +50,13 @@ bool is_exact_conversion(DType from, DType to) {
   return !is_float(from) && (is_signed(to) || !is_signed(from));
 }
 
-Value undo_widening(const Site& s) {
+Value undo_widening(const Match& s) {
   const Value x = inside(Op::Convert, s.a);
   return when(x && x.dtype() == s.dtype() && is_exact_conversion(x.dtype(), s.a.dtype()), x);
 }
 
 // Dividing by a power of two is multiplying by its reciprocal, as long as that is exact too.
-Value multiply_by_reciprocal(const Site& s) {
+Value multiply_by_reciprocal(const Match& s) {
   if (!is_float(s.dtype()) || s.b.op() != Op::Constant) return {};
   const double divisor = s.b.node().number();
   int exponent = 0;
@@ -65,12 +64,12 @@ Value multiply_by_reciprocal(const Site& s) {
   return is_power_of_two && std::abs(exponent) < 126 ? s.a * (1 / divisor) : Value();
 }
 
-Value merge_bitcasts(const Site& s) {
+Value merge_bitcasts(const Match& s) {
   const Value x = inside(Op::Bitcast, s.a);
   return x ? bitcast(x, s.node.type) : Value();
 }
 
-Value merge_views(const Site& s) {
+Value merge_views(const Match& s) {
   const Window window = s.node.window(s.shape());
   const Node& source = s.a.node();
   if (source.type.shape == s.shape() && window.is_contiguous()) return s.a;
@@ -79,7 +78,7 @@ Value merge_views(const Site& s) {
 }
 
 // An Update that writes every element is its part, read back through the inverse of its window.
-Value overwrite_everything(const Site& s) {
+Value overwrite_everything(const Match& s) {
   if (s.b.elements() != s.a.elements()) return {};
   const Window written = s.node.window(s.b.node().type.shape);
   Dims order;
@@ -93,37 +92,37 @@ Value overwrite_everything(const Site& s) {
   return reshape(permute(reverse(s.b, backwards), order), s.shape());
 }
 
-Value write_back_what_was_read(const Site& s) {
+Value write_back_what_was_read(const Match& s) {
   return when(s.b.op() == Op::View && s.b.operand(0).same_as(s.a) && s.b.node().ints == s.node.ints,
               s.a);
 }
 
-Value overwrite_last_update(const Site& s) {
+Value overwrite_last_update(const Match& s) {
   const bool hides = s.a.op() == Op::Update && s.a.node().ints == s.node.ints &&
                      s.a.operand(1).shape() == s.b.shape();
   return hides ? update(s.a.operand(0), s.b, s.node.window(s.b.shape())) : Value();
 }
 
-Value drop_empty_parts(const Site& s) {
+Value drop_empty_parts(const Match& s) {
   llvm::SmallVector<Value> parts;
   for (const NodeId part : s.node.operands) parts.emplace_back(s.graph, part);
   const bool shrinks = parts.size() == 1 || std::ranges::any_of(parts, is_empty);
   return shrinks ? concat(parts, s.node.ints[0]) : Value();
 }
 
-Value reduce_trivially(const Site& s) {
+Value reduce_trivially(const Match& s) {
   const Combiner combiner = s.node.combiner();
   if (is_empty(s.a)) return identity_of(s.graph, combiner, s.dtype());
   if (s.a.elements() == s.node.type.elements()) return reshape(s.a, s.shape());
   return when(combiner == Combiner::Min || combiner == Combiner::Max, splat_source(s.a));
 }
 
-Value sum_of_no_products(const Site& s) {
+Value sum_of_no_products(const Match& s) {
   return is_empty(s.a) || is_empty(s.b) ? s.zero() : Value();
 }
 
 // On a small image, the outer taps of a kernel may meet only padding.
-Value drop_idle_taps(const Site& s) {
+Value drop_padding_taps(const Match& s) {
   const Op op = s.node.op;
   const Dims input = op == Op::Conv            ? s.a.shape()
                      : op == Op::ConvInputGrad ? s.shape()
@@ -148,19 +147,17 @@ Value drop_idle_taps(const Site& s) {
   if (std::ranges::max(idle) == 0) return {};
   if (op == Op::ConvWeightGrad) {
     // With the output channels last, the zeros are written in long runs.
-    Dims order(kernel.size());
-    std::iota(order.begin(), order.end() - 1, 1);
-    const Value grad = permute(conv_weight_grad(s.a, s.b, kernel, spec), order);
+    const int64_t last = std::ssize(kernel) - 1;
+    const Value grad = move_dim(conv_weight_grad(s.a, s.b, kernel, spec), 0, last);
     std::rotate(idle.begin(), idle.begin() + 1, idle.end());
-    std::rotate(order.begin(), order.end() - 2, order.end());  // which undoes it
-    return permute(pad(grad, idle, idle, 0), order);
+    return move_dim(pad(grad, idle, idle, 0), last, 0);
   }
   Value weight = s.b;
   for (int dim = 2; dim < weight.rank(); ++dim) weight = slice(weight, dim, idle[dim], kernel[dim]);
   return op == Op::Conv ? conv(s.a, weight, spec) : conv_input_grad(s.a, weight, input, spec);
 }
 
-Value attention_to_nothing(const Site& s) {
+Value attention_to_nothing(const Match& s) {
   if (s.a.op() == Op::Call) return {};
   const bool has_no_keys = AttentionInputs::of(s.a).key.size(2) == 0;
   const bool has_no_gradient = s.a.op() == Op::AttentionGrad && is_empty(s.a.operand(0));
@@ -170,11 +167,11 @@ Value attention_to_nothing(const Site& s) {
 // A rule gives the value that stands for the node, or one that broadcasts to it, or nothing.
 struct Rule {
   Op op;
-  Value (*apply)(const Site&);
+  Value (*apply)(const Match&);
 };
 
 // Not here, since they are wrong for NaN, infinity or -0.0: x + 0.0, x * 0.0, x - x, x / x, x == x.
-using S = const Site&;
+using S = const Match&;
 constexpr Rule kRules[] = {
     {Op::Neg, [](S s) { return inside(Op::Neg, s.a); }},
     {Op::Abs, [](S s) { return when(s.a.op() == Op::Abs || !is_signed(s.dtype()), s.a); }},
@@ -212,11 +209,11 @@ constexpr Rule kRules[] = {
     {Op::Scan, [](S s) { return when(s.a.size(s.node.ints[1]) == 1, s.a); }},
     {Op::Dot, sum_of_no_products},
     {Op::Conv, sum_of_no_products},
-    {Op::Conv, drop_idle_taps},
+    {Op::Conv, drop_padding_taps},
     {Op::ConvInputGrad, sum_of_no_products},
-    {Op::ConvInputGrad, drop_idle_taps},
+    {Op::ConvInputGrad, drop_padding_taps},
     {Op::ConvWeightGrad, sum_of_no_products},
-    {Op::ConvWeightGrad, drop_idle_taps},
+    {Op::ConvWeightGrad, drop_padding_taps},
     {Op::Result, attention_to_nothing},
     {Op::Check, [](S s) { return when(is(s.a, 1), s.a); }},
 };
@@ -261,17 +258,17 @@ class Simplifier {
     const auto operand = [&](size_t index) {
       return index < node.operands.size() ? Value(graph, node.operands[index]) : Value();
     };
-    Site site{graph, node, reads_, operand(0), operand(1), operand(2)};
+    Match match{graph, node, reads_, operand(0), operand(1), operand(2)};
     if (node.type.elements() == 0 && !has_many_results(node.op)) {
-      return node.op == Op::View && site.a.op() == Op::Constant ? Value() : site.zero();
+      return node.op == Op::View && match.a.op() == Op::Constant ? Value() : match.zero();
     }
     if (is_pointwise(node.op)) {
       if (const Value rebuilt = rebuild_on_splats(graph, node)) return rebuilt;
       if (const Value folded = fold_constants(graph, node)) return folded;
-      if (info(node.op).commutative && site.a.op() == Op::Constant) std::swap(site.a, site.b);
+      if (info(node.op).commutative && match.a.op() == Op::Constant) std::swap(match.a, match.b);
     }
     for (const Rule& rule : std::ranges::equal_range(kRules, node.op, {}, &Rule::op)) {
-      if (const Value replacement = rule.apply(site)) return replacement;
+      if (const Value replacement = rule.apply(match)) return replacement;
     }
     return {};
   }

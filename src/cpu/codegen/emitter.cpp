@@ -78,12 +78,12 @@ class Emitter {
       });
     };
     if (nest_.has_reduction() && rows_.exists()) {
-      // A product's order depends on its sizes, so one loop nest serves both orders.
+      // A matmul's best order depends on its sizes, so one loop nest serves both orders.
       Value* run = evaluator_.word(FrameLayout::column_run());
       emit_loop(builder_, evaluator_.begin(vector_axis_), evaluator_.end(vector_axis_), run,
                 [&](Value* first) {
-                  strips_then_panels(first, evaluator_.lesser(builder_.CreateAdd(first, run),
-                                                              evaluator_.end(vector_axis_)));
+                  strips_then_panels(first, evaluator_.min(builder_.CreateAdd(first, run),
+                                                           evaluator_.end(vector_axis_)));
                 });
     } else if (schedule_.rows_inside) {
       each_panel(
@@ -94,7 +94,7 @@ class Emitter {
     }
   }
 
-  // Whether setting the tile down would cost about as much as all that is left to do with it.
+  // Whether spilling the register tile would cost about as much as the epilogue itself.
   bool has_light_epilogue() const {
     constexpr int kLightCost = 24;
     int cost = 0;
@@ -121,7 +121,7 @@ class Emitter {
   void any_tile(const Scope& scope, Value* first_row) {
     Value* rows = rows_.rows_in_strip(first_row);
     tile_.fill(scope, first_row, rows);
-    if (schedule_.looks_ahead && !nest_.has_reduction() && vector_axis_ > 0) {
+    if (schedule_.prefetches && !nest_.has_reduction() && vector_axis_ > 0) {
       constexpr int64_t kRunsAhead = 6;
       evaluator_.prefetch(evaluator_.moved(scope.addresses[0][0], 0, vector_axis_ - 1,
                                            evaluator_.number(kRunsAhead)),
@@ -148,7 +148,7 @@ class Emitter {
     };
     if (!maps_lanes_ || schedule_.vectors == 1) return each_row(scope, finish);
 
-    // One long vector, which LLVM cuts into registers, keeps their chains of work side by side.
+    // One long vector, which LLVM splits into registers, keeps their chains of work side by side.
     const auto whole = [&] {
       Scope full = scope;
       full.live = nullptr;
@@ -169,7 +169,7 @@ class Emitter {
   }
 
   void finish_row(Scope& scope, Value* row, Value* vector, bool is_partial) {
-    tile_.pick_up(scope, row, vector);
+    tile_.reload(scope, row, vector);
     store_row(scope, is_partial);
   }
 

@@ -1,4 +1,4 @@
-// The one emitter. It knows nests and schedules, and no operator's name.
+// Emits LLVM IR for a scheduled nest. It is the only emitter, and knows no operator's name.
 #pragma once
 
 #include "cpu/ir/nest.h"

@@ -181,7 +181,7 @@ Value* Evaluator::lane_address(const Scope& scope, Value* row_address, int acces
   if (lane == 0 || nest_.accesses[access].strides[vector_axis_] == 0) return row_address;
   Value* position = builder_.getInt64(lane);
   if (scope.live != nullptr) {
-    position = lesser(position, builder_.CreateSub(scope.live, builder_.getInt64(1)));
+    position = min(position, builder_.CreateSub(scope.live, builder_.getInt64(1)));
   }
   return builder_.CreatePtrAdd(row_address, builder_.CreateMul(position, lane_stride(access)));
 }
@@ -233,30 +233,31 @@ Value* Evaluator::load(Scope& scope, const Expr& expr, Cell cell) {
     return builder_.CreateAlignedLoad(type, address, llvm::Align(1));
   };
   Value* address = row_address(scope, access, cell.row);
-  Value* shifts = expr.args[0] == kNone ? nullptr : evaluate(scope, expr.args[0], cell);
-  if (shifts != nullptr && !shifts->getType()->isVectorTy()) {
-    address = builder_.CreateGEP(element, address, std::exchange(shifts, nullptr));
+  Value* indirect = expr.args[0] == kNone ? nullptr : evaluate(scope, expr.args[0], cell);
+  if (indirect != nullptr && !indirect->getType()->isVectorTy()) {
+    address = builder_.CreateGEP(element, address, std::exchange(indirect, nullptr));
   }
-  if (shifts == nullptr && !(nest_.accesses[access].axes() & vector_set_)) {
+  if (indirect == nullptr && !(nest_.accesses[access].axes() & vector_set_)) {
     return from_memory(read(element, address), expr.dtype);
   }
   llvm::Type* type = memory_type(expr.dtype, scope.lanes);
-  if (scope.is_unzipped) return load_unzipped(address, expr.dtype, scope.lanes, cell.vector);
-  if (shifts == nullptr && is_contiguous(access)) {
+  if (scope.is_deinterleaved)
+    return load_deinterleaved(address, expr.dtype, scope.lanes, cell.vector);
+  if (indirect == nullptr && is_contiguous(access)) {
     address = builder_.CreateConstGEP1_32(element, address, cell.vector * scope.lanes);
     return from_memory(read(type, address), expr.dtype);
   }
   Value* vector = llvm::PoisonValue::get(type);
   for (int lane = 0; lane < scope.lanes; ++lane) {
     Value* at = lane_address(scope, address, access, cell.vector * scope.lanes + lane);
-    if (shifts != nullptr)
-      at = builder_.CreateGEP(element, at, builder_.CreateExtractElement(shifts, lane));
+    if (indirect != nullptr)
+      at = builder_.CreateGEP(element, at, builder_.CreateExtractElement(indirect, lane));
     vector = builder_.CreateInsertElement(vector, read(element, at), lane);
   }
   return from_memory(vector, expr.dtype);
 }
 
-Value* Evaluator::load_unzipped(Value* address, DType dtype, int lanes, int vector) {
+Value* Evaluator::load_deinterleaved(Value* address, DType dtype, int lanes, int vector) {
   const int parity = vector % 2;
   address = builder_.CreateConstGEP1_32(memory_type(dtype, 1), address, (vector - parity) * lanes);
   if (dtype == DType::BF16) {  // with the widening that follows, this is one shift or one mask
@@ -273,8 +274,8 @@ void Evaluator::store(Scope& scope, const Store& store, Value* value) {
   const Access& access = nest_.accesses[store.access];
   llvm::Type* element = memory_type(access.dtype, 1);
   Value* address = row_address(scope, store.access, 0);
-  if (store.shift != kNone)
-    address = builder_.CreateGEP(element, address, evaluate(scope, store.shift, {}));
+  if (store.indirect != kNone)
+    address = builder_.CreateGEP(element, address, evaluate(scope, store.indirect, {}));
   value = to_memory(value);
   const auto write = [&] { builder_.CreateAlignedStore(value, address, llvm::Align(1)); };
   if (!value->getType()->isVectorTy()) return write();
@@ -283,7 +284,7 @@ void Evaluator::store(Scope& scope, const Store& store, Value* value) {
 
   Value* all = builder_.getInt64(scope.lanes);
   if (!is_contiguous(store.access)) {
-    Value* count = scope.live ? lesser(scope.live, all) : all;
+    Value* count = scope.live ? min(scope.live, all) : all;
     return store_lanes(address, step, value, count);
   }
   if (scope.live == nullptr || access.panel_axis != kNone) return write();  // panels are padded

@@ -20,7 +20,7 @@ struct Scope {
   bool has_all_rows = false;  // of its strip, so that none needs clamping
   int lanes = 1;              // of each vector value, which may span several registers
   // Of each two vectors, one has the even points and one the odd. All loads must be contiguous.
-  bool is_unzipped = false;
+  bool is_deinterleaved = false;
   std::vector<llvm::SmallVector<llvm::Value*, 8>> addresses;  // of each access, for each row
   llvm::DenseMap<int64_t, llvm::Value*> values;
 };
@@ -48,7 +48,7 @@ class Evaluator {
   llvm::Value* begin(int axis) { return word(FrameLayout::begin(axis)); }
   llvm::Value* end(int axis) { return word(FrameLayout::end(axis)); }
   llvm::Value* number(int64_t value) { return builder_.getInt64(value); }
-  llvm::Value* lesser(llvm::Value* a, llvm::Value* b) {
+  llvm::Value* min(llvm::Value* a, llvm::Value* b) {
     return builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, a, b);
   }
   void prefetch(llvm::Value* address, bool is_write, int cache_level);
@@ -83,7 +83,7 @@ class Evaluator {
   llvm::Value* from_word(DType dtype, llvm::Value* bits);
   llvm::Value* iota(const Scope& scope, const Expr& expr, Cell cell);
   llvm::Value* load(Scope& scope, const Expr& expr, Cell cell);
-  llvm::Value* load_unzipped(llvm::Value* address, DType dtype, int lanes, int vector);
+  llvm::Value* load_deinterleaved(llvm::Value* address, DType dtype, int lanes, int vector);
   llvm::Value* row_address(const Scope& scope, int access, int row) const;
   llvm::Value* lane_stride(int access);
   bool is_contiguous(int access) const;

@@ -27,7 +27,8 @@ std::string code_key(const Nest& nest) {
   const auto ids = [&](auto... values) { (bytes(values, values >> 8), ...); };
   const Schedule& schedule = nest.schedule;
   bytes(nest.rank(), schedule.lanes, schedule.vectors, schedule.rows,
-        schedule.rows_inside && !nest.has_reduction(), schedule.rows_apart, schedule.looks_ahead);
+        schedule.rows_inside && !nest.has_reduction(), schedule.interleaves_rows,
+        schedule.prefetches);
   ids(nest.accesses.size(), nest.exprs.size());
   for (const Axis& axis : nest.axes) bytes(axis.role, axis.loop);
   for (const Access& access : nest.accesses) {
@@ -45,7 +46,7 @@ std::string code_key(const Nest& nest) {
     if (is_fixed_constant(expr)) ids(expr.value, expr.value >> 48);
   }
   for (const Store& store : nest.stores) {
-    ids(store.access, store.value, store.shift);
+    ids(store.access, store.value, store.indirect);
     bytes(store.is_partial);
   }
   key.resize(next - key.data());

@@ -1,7 +1,8 @@
 // The contract between a nest's machine code and its caller.
 //
 // Code is specialized on the nest's expressions, its schedule, and which strides are zero or one.
-// Everything else comes in a frame of 64-bit words, so a new shape rarely needs new code.
+// Everything else is passed at run time in a frame, an array of 64-bit words, so a new shape rarely
+// needs new code.
 #pragma once
 
 #include <optional>
@@ -19,9 +20,11 @@ class FrameLayout {
       : rank_(nest.rank()), accesses_(static_cast<int>(nest.accesses.size())) {}
 
   static int is_last_range() { return 0; }  // see Store::is_partial
-  static int lookahead_address() { return 1; }
-  static int lookahead_step() { return 2; }
-  static int column_run() { return 3; }  // how many columns a strip of rows takes at one go
+  static int prefetch_address() { return 1; }
+  static int prefetch_step() { return 2; }
+  static int column_run() {
+    return 3;
+  }  // how many columns a strip of rows takes before the next strip
   static int begin(int axis) { return 4 + 2 * axis; }
   static int end(int axis) { return 5 + 2 * axis; }
   int address(int access) const { return begin(rank_) + access; }  // of the point (0, 0, ...)
@@ -38,7 +41,7 @@ inline int64_t address_unit(const Access& access) {
   return access.array == kNone ? 1 : size_of(access.dtype);
 }
 
-// Whether the value is part of the code.
+// Whether the value is compiled into the code, and not read from the frame.
 bool is_fixed_stride(const Nest& nest, const Access& access, int axis);
 bool is_fixed_constant(const Expr& constant);
 

@@ -50,8 +50,8 @@ Value* RowLoop::table_entry(Value* row, int access) {
   return builder_.CreateGEP(builder_.getInt64Ty(), table_, index);
 }
 
-// The row that takes this turn, if the range is cut into as many parts as a strip has rows.
-Value* RowLoop::dealt(Value* turn) {
+// The row for this iteration, if the range is split into as many parts as a strip has rows.
+Value* RowLoop::interleaved(Value* turn) {
   Value* parts = evaluator_.number(nest_.schedule.rows);
   Value* length = builder_.CreateUDiv(builder_.CreateSub(row_end_, row_begin_), parts);
   Value* index = builder_.CreateSub(turn, row_begin_);
@@ -69,10 +69,10 @@ Scope RowLoop::at(Scope scope, Value* first, int count) {
   for (int row = 1; row < count; ++row) {
     Value* next = builder_.CreateAdd(first, evaluator_.number(row));
     Value* last = builder_.CreateSub(row_end_, evaluator_.number(1));
-    rows.push_back(scope.has_all_rows ? next : evaluator_.lesser(next, last));
+    rows.push_back(scope.has_all_rows ? next : evaluator_.min(next, last));
   }
-  if (nest_.schedule.rows_apart) {
-    for (Value*& row : rows) row = dealt(row);
+  if (nest_.schedule.interleaves_rows) {
+    for (Value*& row : rows) row = interleaved(row);
   }
   for (int access = 0; access < std::ssize(nest_.accesses); ++access) {
     const Access& own = nest_.accesses[access];
@@ -101,7 +101,7 @@ void RowLoop::each_strip(llvm::function_ref<void(Value*)> body) {
 
 Value* RowLoop::rows_in_strip(Value* first) {
   Value* most = evaluator_.number(nest_.schedule.rows);
-  return row_set_ == 0 ? most : evaluator_.lesser(builder_.CreateSub(row_end_, first), most);
+  return row_set_ == 0 ? most : evaluator_.min(builder_.CreateSub(row_end_, first), most);
 }
 
 }  // namespace quickmatch::cpu

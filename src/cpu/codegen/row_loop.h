@@ -26,7 +26,7 @@ class RowLoop {
  private:
   void fill_table(int axis, int last, const Carried& offsets, Carried& row);
   llvm::Value* table_entry(llvm::Value* row, int access);
-  llvm::Value* dealt(llvm::Value* turn);
+  llvm::Value* interleaved(llvm::Value* turn);
 
   const Nest& nest_;
   llvm::IRBuilder<>& builder_;

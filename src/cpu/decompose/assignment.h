@@ -1,4 +1,4 @@
-// The linear assignment problem. Its loops depend on the data, so it is a host call and no nest.
+// The linear assignment problem. Its loops depend on the data, so it is a host call, not a nest.
 #pragma once
 
 #include "ir/builder.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/decompose/reduction.h"
+#include "cpu/decompose/matmul.h"
 #include "support/rounding.h"
 
 namespace quickmatch::cpu {
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kBlockRows = 64;
 constexpr int64_t kCausalBlocks = 8;
-constexpr int64_t kScoresInABlock = 1 << 16;
+constexpr int64_t kMaxBlockScores = 1 << 16;
 
 // Results are stored with the heads of a token together, as the projections around them want.
 Value multiply(Value a, Value b, bool is_result) {
@@ -18,14 +18,14 @@ Value multiply(Value a, Value b, bool is_result) {
   return is_result ? multiply_matrices(a, b, kBeforeHeads) : multiply_matrices(a, b);
 }
 
-// Cutting the queries into blocks is how most of the masked half is skipped.
+// Splitting the queries into blocks is how most of the masked half is skipped.
 int64_t block_rows(const AttentionInputs& inputs, bool is_gradient) {
   const int64_t queries = inputs.query.size(2);
   const int64_t rows =
       inputs.causal ? round_up(divide_up(queries, kCausalBlocks), kBlockRows) : queries;
   if (!is_gradient) return rows;
   // The keys' gradients sum over a block's queries, so a whole block's scores must fit in cache.
-  const int64_t fitting = kScoresInABlock / inputs.key.size(2) / kBlockRows * kBlockRows;
+  const int64_t fitting = kMaxBlockScores / inputs.key.size(2) / kBlockRows * kBlockRows;
   return std::min(rows, std::max(kBlockRows, fitting));
 }
 

@@ -1,5 +1,5 @@
-// How the CPU takes attention. Staging then runs the parts tile by tile, so the scores only ever
-// exist for a few queries at a time, in cache.
+// How the CPU backend decomposes attention. Staging then runs the parts tile by tile, so the scores
+// only ever exist for a few queries at a time, in cache.
 #pragma once
 
 #include "passes/expand_attention.h"

@@ -4,20 +4,11 @@
 #include <numeric>
 #include <vector>
 
-#include "cpu/decompose/reduction.h"
+#include "cpu/decompose/matmul.h"
 #include "cpu/decompose/winograd.h"
 
 namespace quickmatch::cpu {
 namespace {
-
-// Takes dimension `from` to position `to`.
-Value move_dim(Value x, int from, int to) {
-  Dims order(x.rank());
-  std::iota(order.begin(), order.end(), 0);
-  order.erase(order.begin() + from);
-  order.insert(order.begin() + to, from);
-  return permute(x, order);
-}
 
 // [n, c, space...] to a padded [n, space..., c].
 Value channels_last(Value x, DimsRef before, DimsRef after) {
@@ -75,7 +66,7 @@ Value expand_conv(Value x, Value weight, const ConvSpec& spec) {
   const Dims w = row_major_strides(weight.shape());
   const int64_t outputs = weight.size(0) / spec.groups;
 
-  Loops loops(input, weight);
+  Contraction loops(input, weight);
   loops.add(shape[0], in[0], 0);
   for (int dim = 0; dim < rank; ++dim) loops.add(shape[dim + 2], in[dim + 1] * spec.stride[dim], 0);
   loops.add(spec.groups, weight.size(1), outputs * w[0]);
@@ -121,7 +112,7 @@ Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, cons
       rest /= std::ssize(dim.phases);
     }
     Window place = Window::identity(shape);
-    Loops loops(padded, weight);
+    Contraction loops(padded, weight);
     loops.add(shape[0], dy[0], 0);
     for (int dim = 0; dim < rank; ++dim) {
       loops.add(phases[dim].positions, dy[dim + 1], 0);
@@ -157,7 +148,7 @@ Value expand_conv_weight_grad(Value grad, Value x, DimsRef weight_shape, const C
   // The result is the weight transposed. But a few channels make poor rows by themselves, so they
   // go next to the taps, which continue them in the input.
   const bool channels_lead = weight_shape[1] >= kFewChannels;
-  Loops loops(input, output);
+  Contraction loops(input, output);
   if (channels_lead) loops.add(weight_shape[1], 1, 0);
   for (int dim = 0; dim < rank; ++dim)
     loops.add(weight_shape[dim + 2], in[dim + 1] * spec.dilation[dim], 0);

@@ -3,6 +3,7 @@
 #include "cpu/decompose/assignment.h"
 #include "cpu/decompose/attention.h"
 #include "cpu/decompose/convolution.h"
+#include "cpu/decompose/matmul.h"
 #include "cpu/decompose/reduction.h"
 #include "passes/common_subexpressions.h"
 #include "passes/dead_code.h"

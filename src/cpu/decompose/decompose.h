@@ -5,7 +5,7 @@
 
 namespace quickmatch::cpu {
 
-// Rewrites products, convolutions and attention into views, pointwise operations and reductions,
+// Rewrites matmuls, convolutions and attention into views, pointwise operations and reductions,
 // and takes very long reductions in two steps. The result has no dead nodes.
 Graph decompose(Graph graph);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/decompose/reduction.h"
+#include "cpu/decompose/matmul.h"
 #include "cpu/fusion/inlining.h"
 #include "support/rounding.h"
 
@@ -12,9 +12,9 @@ namespace {
 
 // The harmonic mean of the two counts: the saving grows with their product, the cost with their
 // sum.
-constexpr int64_t kLeastChannels = 32;
-constexpr int64_t kLeastTiles = 16;
-constexpr int64_t kLeastTilesUnfrozen = 64;  // which must also repay the weight's transform
+constexpr int64_t kMinChannels = 32;
+constexpr int64_t kMinTiles = 16;
+constexpr int64_t kMinTilesIfTrained = 64;  // which must also repay the weight's transform
 // Transformed images take four times the memory, so a batch is taken in parts of about this size.
 constexpr int64_t kPartBytes = int64_t{32} << 20;
 
@@ -26,8 +26,8 @@ struct Tiles {
         down(divide_up(height, 2)),
         across(divide_up(width, 2)) {}
 
-  bool repay(int64_t batch, int64_t least) const {
-    return std::min(height, width) > 1 && batch * down * across >= least;
+  bool are_enough(int64_t batch, int64_t min_tiles) const {
+    return std::min(height, width) > 1 && batch * down * across >= min_tiles;
   }
   // Of one image's operand and result.
   int64_t bytes(int64_t channels, int64_t outputs) const {
@@ -40,9 +40,9 @@ struct Tiles {
 // Calls visit(first, count) for even parts of a batch.
 void for_each_part(int64_t batch, int64_t image_bytes,
                    llvm::function_ref<void(int64_t, int64_t)> visit) {
-  constexpr int64_t kMostParts = 16;
+  constexpr int64_t kMaxParts = 16;
   const int64_t count =
-      divide_up(batch, std::min(divide_up(batch * image_bytes, kPartBytes), kMostParts));
+      divide_up(batch, std::min(divide_up(batch * image_bytes, kPartBytes), kMaxParts));
   for (int64_t first = 0; first < batch; first += count)
     visit(first, std::min(count, batch - first));
 }
@@ -52,13 +52,13 @@ bool suits(DType dtype, DimsRef weight_shape, const ConvSpec& spec) {
   return dtype == DType::F32 && spec.groups == 1 && spec.stride == ones && spec.dilation == ones &&
          weight_shape[2] == 3 && weight_shape[3] == 3 &&
          2 * weight_shape[0] * weight_shape[1] >=
-             kLeastChannels * (weight_shape[0] + weight_shape[1]);
+             kMinChannels * (weight_shape[0] + weight_shape[1]);
 }
 
-int64_t least_tiles(Value weight) {
+int64_t min_tiles(Value weight) {
   while (weight.op() == Op::View || weight.op() == Op::Convert) weight = weight.operand(0);
   const bool is_constant = weight.op() == Op::Parameter && weight.node().ints[1] == 0;
-  return is_constant ? kLeastTiles : kLeastTilesUnfrozen;
+  return is_constant ? kMinTiles : kMinTilesIfTrained;
 }
 
 // Each transform works along one dimension, and is applied to the rows and to the columns.
@@ -114,7 +114,7 @@ Value convolve_part(Value data, Value filter, const Tiles& tiles) {
   const int64_t row = tiles.across * channels;
 
   // Sixteen independent products over the channels.
-  Loops loops(data, filter);
+  Contraction loops(data, filter);
   loops.add(16, row, outputs);
   loops.add(lines, 16 * row, 0);
   loops.add(tiles.across, channels, 0);
@@ -153,8 +153,8 @@ Value convolve(Value x, int64_t outputs, llvm::function_ref<Value()> taps, const
 Value correlate_part(Value grad, Value x, const Tiles& tiles, DimsRef padding) {
   const int64_t channels = x.size(1);
   const int64_t outputs = grad.size(1);
-  Loops loops(transform_tiles(x, tiles, padding, 4, transform_data_again),
-              transform_tiles(grad, tiles, {0, 0}, 2, transform_grad));
+  Contraction loops(transform_tiles(x, tiles, padding, 4, transform_data_again),
+                    transform_tiles(grad, tiles, {0, 0}, 2, transform_grad));
   loops.add(channels, 1, 0);
   loops.add(16, tiles.across * channels, tiles.across * outputs);
   loops.add(outputs, 0, 1);
@@ -168,7 +168,7 @@ Value correlate_part(Value grad, Value x, const Tiles& tiles, DimsRef padding) {
 Value winograd_conv(Value x, Value weight, const ConvSpec& spec) {
   if (!suits(x.dtype(), weight.shape(), spec)) return {};
   const Tiles tiles(spec.output_shape(x.shape(), weight.shape()));
-  if (!tiles.repay(x.size(0), least_tiles(weight))) return {};
+  if (!tiles.are_enough(x.size(0), min_tiles(weight))) return {};
   const auto taps = [&] { return stored_row_major(permute(weight, {1, 2, 3, 0})); };
   return convolve(x, weight.size(0), taps, tiles, spec.padding);
 }
@@ -176,7 +176,7 @@ Value winograd_conv(Value x, Value weight, const ConvSpec& spec) {
 Value winograd_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec) {
   if (!suits(grad.dtype(), weight.shape(), spec) || std::ranges::max(spec.padding) > 2) return {};
   const Tiles tiles(input_shape);
-  if (!tiles.repay(grad.size(0), least_tiles(weight))) return {};
+  if (!tiles.are_enough(grad.size(0), min_tiles(weight))) return {};
   const auto taps = [&] {
     return reverse(stored_row_major(permute(weight, {0, 2, 3, 1})), {1, 2});
   };
@@ -187,7 +187,7 @@ Value winograd_weight_grad(Value grad, Value x, DimsRef weight_shape, const Conv
   if (!suits(x.dtype(), weight_shape, spec)) return {};
   const Tiles tiles(grad.shape());
   const int64_t image_bytes = tiles.bytes(weight_shape[1], weight_shape[0]);
-  if (!tiles.repay(x.size(0), kLeastTilesUnfrozen) || image_bytes > 4 * kPartBytes) return {};
+  if (!tiles.are_enough(x.size(0), kMinTilesIfTrained) || image_bytes > 4 * kPartBytes) return {};
   Value sums;
   for_each_part(x.size(0), image_bytes, [&](int64_t first, int64_t count) {
     const Value part = correlate_part(slice(grad, 0, first, count), slice(x, 0, first, count),

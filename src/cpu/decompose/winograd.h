@@ -1,4 +1,4 @@
-// Winograd's F(2x2, 3x3): 16 multiplications for each 2x2 outputs, where the direct way takes 36.
+// Winograd's F(2x2, 3x3): 16 multiplications for each 2x2 outputs, where the direct sum takes 36.
 //
 // Its transforms only add and halve, so it is as accurate as the direct sum. Larger tiles save
 // more, but lose several bits.

@@ -13,14 +13,14 @@ Access access_to(ArrayId array, DType dtype, const Window& index) {
 }
 
 // Whether the position tells the coordinate on every axis along which it moves.
-bool tells_coordinates(Window window) {
+bool determines_coordinates(Window window) {
   for (int axis = 0; axis < window.rank(); ++axis) {
     if (window.strides[axis] == 0) window.shape[axis] = 1;
   }
   return window.is_injective();
 }
 
-// Such a view is better written out than left to split a loop into runs of one value.
+// Such a view is better materialized: inlined, it would split a loop into short runs of one value.
 bool repeats_a_few_elements(const Window& view, const Nest& nest) {
   constexpr int64_t kReuse = 32;
   return view.rank() > 0 && view.strides.back() == 0 &&
@@ -100,7 +100,7 @@ ExprId ExpressionReader::compute(NodeId id, const Window& index, int64_t context
       return read(node.operands[0], moved ? *moved : index);
     }
     case Op::Reduce:
-      return unrolled_fold(id, index);
+      return unrolled_reduction(id, index);
     case Op::Gather:
       return gathered(id, index);
     default: {
@@ -115,7 +115,7 @@ ExprId ExpressionReader::compute(NodeId id, const Window& index, int64_t context
   }
 }
 
-ExprId ExpressionReader::unrolled_fold(NodeId id, const Window& index) {
+ExprId ExpressionReader::unrolled_reduction(NodeId id, const Window& index) {
   const Node& node = graph_[id];
   const DType dtype = node.type.dtype;
   const Window whole = Window::identity(graph_[node.operands[0]].type.shape);
@@ -158,7 +158,7 @@ ExprId ExpressionReader::gathered(NodeId id, const Window& index) {
     return read(id, index);
   }
   const IndexedAccess selected = select(id, *table, index);
-  return nest_->load(selected.access, selected.shift);
+  return nest_->load(selected.access, selected.indirect);
 }
 
 ExpressionReader::IndexedAccess ExpressionReader::select(NodeId id, const Placement& table,
@@ -194,7 +194,7 @@ ExpressionReader::IndexedAccess ExpressionReader::select(NodeId id, const Placem
         for (int axis = 0; axis < affine.rank(); ++axis) {
           result.access.strides[axis] += affine.strides[axis] * stride;
         }
-        if (tells_coordinates(affine)) result.disjoint |= iota.axes();
+        if (determines_coordinates(affine)) result.disjoint |= iota.axes();
         continue;
       }
     }
@@ -204,7 +204,8 @@ ExpressionReader::IndexedAccess ExpressionReader::select(NodeId id, const Placem
     if (expr.dtype != DType::I64) position = apply(Op::Convert, position, kNone);
     position = apply(Op::Max, apply(Op::Min, position, number(extent - 1)), number(0));
     if (stride != 1) position = apply(Op::Mul, position, number(stride));
-    result.shift = result.shift == kNone ? position : apply(Op::Add, result.shift, position);
+    result.indirect =
+        result.indirect == kNone ? position : apply(Op::Add, result.indirect, position);
   }
   return result;
 }

@@ -1,4 +1,4 @@
-// Dissolves IR nodes into a nest's scalar expressions and affine accesses.
+// Inlines IR nodes into a nest's scalar expressions and affine accesses.
 #pragma once
 
 #include <optional>
@@ -32,7 +32,7 @@ class ExpressionReader {
   // The data-dependent part of a Gather's or Scatter's access, and the axes that never collide.
   struct IndexedAccess {
     Access access;
-    ExprId shift = kNone;
+    ExprId indirect = kNone;
     AxisSet disjoint = 0;
   };
 
@@ -46,14 +46,15 @@ class ExpressionReader {
   IndexedAccess select(NodeId id, const Placement& table, const Window& index);
   const std::optional<Obstacle>& obstacle() const { return obstacle_; }
 
-  // The node, or the views of a stored node that it is, with a layout of the node's own shape.
+  // Where the node's elements are, if it is stored or is a view of a stored node. The layout has
+  // the node's own shape.
   std::optional<Placement> locate(NodeId id) const;
 
  private:
   // Indices that are known to be equal share a context, which stands for them in the memo.
   ExprId read(NodeId id, const Window& index, int64_t context);
   ExprId compute(NodeId id, const Window& index, int64_t context);
-  ExprId unrolled_fold(NodeId id, const Window& index);
+  ExprId unrolled_reduction(NodeId id, const Window& index);
   ExprId gathered(NodeId id, const Window& index);
   std::optional<Window> through(const Window& view, const Window& index, NodeId blame);
 

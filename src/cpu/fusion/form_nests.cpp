@@ -32,7 +32,7 @@ class NestFormer {
  public:
   explicit NestFormer(const Graph& graph)
       : graph_(graph),
-        fates_(choose_fates(graph)),
+        materialize_(choose_materialization(graph)),
         placements_(graph.size()),
         first_result_(graph.size(), kNone),
         reader_(graph, placements_) {}
@@ -46,7 +46,7 @@ class NestFormer {
     std::ranges::sort(pending, std::greater(), [&](size_t index) { return graph_.outputs[index]; });
     for (NodeId id = 0; id < graph_.size(); ++id) {
       origin_ = graph_[id].origin;
-      if (is_stored(fates_[id])) place(id);
+      if (is_stored(materialize_[id])) place(id);
       for (; !pending.empty() && graph_.outputs[pending.back()] == id; pending.pop_back()) {
         program_.outputs[pending.back()] = output_array(id);
       }
@@ -80,7 +80,7 @@ class NestFormer {
       case Op::Update:
       case Op::Scatter:
       case Op::Scan: {
-        const Placement whole{new_array(id), fates_[id] == Fate::StoreRowMajor
+        const Placement whole{new_array(id), materialize_[id] == Materialization::StoreRowMajor
                                                  ? Window::identity(node.type.shape)
                                                  : assembly_layout(graph_, placements_, id)};
         assemble(id, whole);
@@ -145,13 +145,14 @@ class NestFormer {
   // Stores a pointwise value or a reduction, in the layout that its loads suggest.
   Placement compute(NodeId id) {
     const Node& node = graph_[id];
-    const bool folds = node.op == Op::Reduce && fold_length(graph_, node) > kLongestUnrolledFold;
-    const NodeId source = folds ? node.operands[0] : id;
+    const bool has_loop =
+        node.op == Op::Reduce && reduction_length(graph_, node) > kMaxUnrolledReduction;
+    const NodeId source = has_loop ? node.operands[0] : id;
     Dims shape;
     AxisSet reduced = 0;
     for (int dim = 0; dim < graph_[source].type.rank(); ++dim) {
       if (graph_[source].type.shape[dim] == 1) continue;
-      if (folds && std::find(node.ints.begin() + 1, node.ints.end(), dim) != node.ints.end()) {
+      if (has_loop && std::find(node.ints.begin() + 1, node.ints.end(), dim) != node.ints.end()) {
         reduced |= only(static_cast<int>(shape.size()));
       }
       shape.push_back(graph_[source].type.shape[dim]);
@@ -159,7 +160,7 @@ class NestFormer {
     Placement result{new_array(id), Window::identity(node.type.shape)};
     add_nest({Window::identity(shape)}, reduced, [&](Nest& nest, const Windows& at) {
       ExprId value = reader_.read(source, at[0]);
-      if (folds) {
+      if (has_loop) {
         value = nest.add(Expr{.kind = Expr::Kind::Reduce,
                               .op = op_of(node.combiner()),
                               .dtype = node.type.dtype,
@@ -180,16 +181,16 @@ class NestFormer {
 
   // Copies the elements of a node that `index` picks to `target`, whose layout has the same shape.
   void write(NodeId id, const Window& index, const Placement& target, bool overwrites = false,
-             bool stands_alone = false) {
+             bool is_unfusable = false) {
     add_nest({index, target.layout}, 0, [&](Nest& nest, const Windows& at) {
       nest.store(access_to({target.array, at[1]}, graph_[id].type.dtype), reader_.read(id, at[0]));
       nest.overwrites = overwrites;
-      nest.stands_alone = stands_alone;
+      nest.is_unfusable = is_unfusable;
     });
   }
 
   void write(NodeId id, const Placement& target) {
-    if (fates_[id] == Fate::Assemble) return assemble(id, target);
+    if (materialize_[id] == Materialization::Assemble) return assemble(id, target);
     write(id, Window::identity(graph_[id].type.shape), target);
   }
 
@@ -229,7 +230,8 @@ class NestFormer {
     if (is_small_edit && !reader_.locate(part)) placements_[part] = copy(part);
 
     const std::optional<Box> box = as_box(window, node.type.shape);
-    const bool writes_around = box && product(box->step) == 1 && fates_[base] != Fate::Assemble;
+    const bool writes_around =
+        box && product(box->step) == 1 && materialize_[base] != Materialization::Assemble;
     if (writes_around) {
       Window from = Window::identity(node.type.shape);
       Window to = target.layout;
@@ -260,23 +262,23 @@ class NestFormer {
     const Dims& shape = graph_[node.operands[1]].type.shape;
     add_nest({Window::identity(shape)}, 0, [&](Nest& nest, const Windows& at) {
       ExprId value = reader_.read(node.operands[1], at[0]);
-      const auto [access, shift, disjoint] = reader_.select(id, target, at[0]);
+      const auto [access, indirect, disjoint] = reader_.select(id, target, at[0]);
       if (node.combiner() != Combiner::Replace) {
         const ExprId old = nest.add(Expr{.kind = Expr::Kind::Reload,
                                          .dtype = dtype,
-                                         .args = {shift, kNone, kNone},
+                                         .args = {indirect, kNone, kNone},
                                          .value = nest.add(access)});
         value = nest.apply(op_of(node.combiner()), dtype, old, value);
       }
-      nest.store(access, value, shift);
+      nest.store(access, value, indirect);
       for (int axis = 0; axis < nest.rank(); ++axis) {
         if (!(disjoint & only(axis))) nest.axes[axis].role = Role::Serial;
       }
-      nest.overwrites = nest.stands_alone = true;
+      nest.overwrites = nest.is_unfusable = true;
     });
   }
 
-  // A recurrence: each element is folded with the result before it.
+  // A recurrence: each element is combined with the result before it.
   void assemble_scan(const Node& node, const Placement& target) {
     const int64_t dim = node.ints[1];
     const DType dtype = node.type.dtype;
@@ -299,7 +301,7 @@ class NestFormer {
       for (int axis = 0; axis < nest.rank(); ++axis) {
         if (at[3].strides[axis] != 0) nest.axes[axis].role = Role::Serial;
       }
-      nest.overwrites = nest.stands_alone = true;
+      nest.overwrites = nest.is_unfusable = true;
     });
   }
 
@@ -344,7 +346,7 @@ class NestFormer {
   }
 
   const Graph& graph_;
-  const std::vector<Fate> fates_;
+  const std::vector<Materialization> materialize_;
   std::vector<Placement> placements_;
   std::vector<int32_t> first_result_;  // of each Call, in results_
   std::vector<ArrayId> results_;

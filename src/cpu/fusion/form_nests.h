@@ -1,4 +1,4 @@
-// From the IR to loop nests.
+// Lowers a graph to loop nests.
 #pragma once
 
 #include "cpu/ir/program.h"

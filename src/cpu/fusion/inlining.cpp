@@ -5,8 +5,8 @@
 namespace quickmatch::cpu {
 namespace {
 
-constexpr int kLargestExpression = 160;  // nodes; this also bounds every recursion over them
-constexpr int kDeepestAssembly = 32;
+constexpr int kMaxExpressionNodes = 160;  // nodes; this also bounds every recursion over them
+constexpr int kMaxAssemblyDepth = 32;
 constexpr double kStoreCost = 4;     // of an element, in additions; a load costs one
 constexpr double kHoistedCost = 64;  // what a scalar may cost, since it is computed once a tile
 constexpr double kContractionReuse = 16;
@@ -35,7 +35,7 @@ bool is_elementwise(const Graph& graph, const Node& node) {
 
 bool can_inline(const Graph& graph, const Node& node) {
   return is_elementwise(graph, node) || node.op == Op::Gather ||
-         (node.op == Op::Reduce && fold_length(graph, node) <= kLongestUnrolledFold);
+         (node.op == Op::Reduce && reduction_length(graph, node) <= kMaxUnrolledReduction);
 }
 
 // One index then serves so many elements that each costs only its load.
@@ -103,7 +103,7 @@ Value stored_row_major(Value x) {
   return update(full(x.graph(), x.type(), 0), x, Window::identity(x.shape()));
 }
 
-int64_t fold_length(const Graph& graph, const Node& reduce) {
+int64_t reduction_length(const Graph& graph, const Node& reduce) {
   int64_t length = 1;
   for (const int64_t dim : DimsRef(reduce.ints).slice(1)) {
     length *= graph[reduce.operands[0]].type.shape[dim];
@@ -111,22 +111,22 @@ int64_t fold_length(const Graph& graph, const Node& reduce) {
   return length;
 }
 
-std::vector<Fate> choose_fates(const Graph& graph) {
+std::vector<Materialization> choose_materialization(const Graph& graph) {
   const std::vector<Demand> demands = measure_demand(graph);
-  std::vector<Fate> fates(graph.size(), Fate::Inline);
-  struct Weight {
+  std::vector<Materialization> choices(graph.size(), Materialization::Inline);
+  struct Estimate {
     double cost = 1;           // of one element where it is read
     int size = 1;              // of its expression, or the depth of its assembly
     bool is_epilogue = false;  // storing it would replace the store of a reduction
   };
-  std::vector<Weight> weights(graph.size());
+  std::vector<Estimate> weights(graph.size());
 
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     const Demand& demand = demands[id];
     const int64_t elements = node.type.elements();
     const bool is_inlinable = can_inline(graph, node);
-    Weight weight{static_cast<double>(info(node.op).cost), 1};
+    Estimate weight{static_cast<double>(info(node.op).cost), 1};
     if (node.op == Op::View) {
       // Reading a small array through a broadcast is as good as free.
       weight = weights[node.operands[0]];
@@ -134,29 +134,29 @@ std::vector<Fate> choose_fates(const Graph& graph) {
       if (graph[node.operands[0]].type.elements() < elements && weight.cost <= 1) weight.cost = 0;
       weight.is_epilogue &=
           graph[node.operands[0]].type.elements() == elements && demand.contexts.size() == 1;
-      if (weight.size > kLargestExpression) fates[id] = Fate::Store;
+      if (weight.size > kMaxExpressionNodes) choices[id] = Materialization::Store;
     } else if (is_inlinable && gathers_rows(graph, node)) {
       weight = {1, 1};
       for (const NodeId operand : node.operands) weight.size += weights[operand].size;
-      if (weight.size > kLargestExpression || is_worth_storing(graph, node, 1, demand.reads)) {
-        fates[id] = Fate::Store;
+      if (weight.size > kMaxExpressionNodes || is_worth_storing(graph, node, 1, demand.reads)) {
+        choices[id] = Materialization::Store;
       }
     } else if (is_inlinable) {
-      const int64_t times = node.op == Op::Reduce ? fold_length(graph, node) : 1;
+      const int64_t times = node.op == Op::Reduce ? reduction_length(graph, node) : 1;
       for (const NodeId operand : node.operands) {
         const bool is_hoisted = graph[operand].type.rank() == 0 && node.type.rank() > 0;
         weight.cost += is_hoisted ? 0 : static_cast<double>(times) * weights[operand].cost;
         weight.size += static_cast<int>(times) * weights[operand].size;
         weight.is_epilogue |= weights[operand].is_epilogue && is_elementwise(graph, node);
       }
-      if (weight.size > kLargestExpression ||
+      if (weight.size > kMaxExpressionNodes ||
           (weight.is_epilogue && demand.reads > static_cast<double>(elements)) ||
           is_worth_storing(graph, node, weight.cost, demand.reads)) {
-        fates[id] = Fate::Store;
+        choices[id] = Materialization::Store;
       }
     } else if (node.op == Op::Concat || node.op == Op::Update) {
       for (const NodeId operand : node.operands) {
-        if (fates[operand] != Fate::Assemble) continue;
+        if (choices[operand] != Materialization::Assemble) continue;
         weight.size = std::max(weight.size, weights[operand].size + 1);
       }
       const bool is_box = node.op == Op::Concat ||
@@ -169,27 +169,28 @@ std::vector<Fate> choose_fates(const Graph& graph) {
       NodeId base = node.operands[0];
       while (graph[base].op == Op::View && is_reshape(graph, graph[base]))
         base = graph[base].operands[0];
-      const bool is_edit = node.op == Op::Update && is_stored(fates[base]);
+      const bool is_edit = node.op == Op::Update && is_stored(choices[base]);
       if (is_box && !is_edit && demand.users == 1 && demand.is_part &&
-          weight.size < kDeepestAssembly) {
-        fates[id] = Fate::Assemble;
+          weight.size < kMaxAssemblyDepth) {
+        choices[id] = Materialization::Assemble;
       } else {
-        fates[id] = is_box && !is_contracted ? Fate::Store : Fate::StoreRowMajor;
+        choices[id] =
+            is_box && !is_contracted ? Materialization::Store : Materialization::StoreRowMajor;
       }
     } else if (node.op != Op::Constant && node.op != Op::Iota) {
-      fates[id] = Fate::Store;
+      choices[id] = Materialization::Store;
     }
-    if (demand.needs_memory && fates[id] == Fate::Inline && node.op != Op::View) {
-      fates[id] = Fate::Store;
+    if (demand.needs_memory && choices[id] == Materialization::Inline && node.op != Op::View) {
+      choices[id] = Materialization::Store;
     }
-    if (!is_stored(fates[id])) {
+    if (!is_stored(choices[id])) {
       weights[id] = weight;
     } else {
       weights[id].is_epilogue =
           node.op == Op::Reduce && demand.contexts.size() == 1 && elements > 1;
     }
   }
-  return fates;
+  return choices;
 }
 
 }  // namespace quickmatch::cpu

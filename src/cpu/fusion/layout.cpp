@@ -71,8 +71,8 @@ Dims result_strides(const Nest& nest) {
   for (int axis = 0; axis < nest.rank(); ++axis) {
     shape.push_back((reduced & only(axis)) ? 1 : nest.axes[axis].extent);
   }
-  // Only an array that is as large as the result has a say. A product has none, and so keeps the
-  // order that it was written in.
+  // Only an operand as large as the result decides the layout. A matmul has no such operand, and
+  // so keeps the order in which its axes were given.
   const auto leader = std::ranges::find_if(nest.accesses, [&](const Access& access) {
     return access.array != kNone && nest.points(access.axes() & ~reduced) == product(shape);
   });

@@ -11,7 +11,7 @@ namespace quickmatch::cpu {
 // Dense strides for the nest's result, over its axes; zero on the reduced ones.
 Dims result_strides(const Nest& nest);
 
-// A dense layout for a Concat, Update, Scatter or Scan, like that of its first stored ingredient.
+// A dense layout for a Concat, Update, Scatter or Scan, like that of its first stored operand.
 Window assembly_layout(const Graph& graph, const std::vector<Placement>& placements, NodeId id);
 
 }  // namespace quickmatch::cpu

@@ -8,9 +8,9 @@
 namespace quickmatch::cpu {
 namespace {
 
-constexpr size_t kMostExprs = 192;
-constexpr size_t kMostAccesses = 24;
-constexpr int64_t kFewPoints = 256;  // so few that the order in which they are visited is no matter
+constexpr size_t kMaxExprs = 192;
+constexpr size_t kMaxAccesses = 24;
+constexpr int64_t kFewPoints = 256;  // so few that the order of visiting them does not matter
 constexpr int64_t kWholeVectors = 16;
 
 // One axis of the merged nest. In each of the two nests it is `scale` points of `axis`.
@@ -82,7 +82,7 @@ const Store* store_to(const Nest& nest, ArrayId array) {
   return found == nest.stores.end() ? nullptr : found;
 }
 
-bool can_take_more(const Nest& nest) {
+bool can_be_merged_into(const Nest& nest) {
   return nest.axes_with(Role::Serial) == 0 && !nest.overwrites;
 }
 
@@ -98,7 +98,7 @@ class Merger {
   void run() {
     for (int position = 0; position < static_cast<int>(program_.steps.size()); ++position) {
       const Nest* nest = nest_at(position);
-      const int home = nest != nullptr && !nest->stands_alone ? merge(position) : position;
+      const int home = nest != nullptr && !nest->is_unfusable ? merge(position) : position;
       history_.record(program_.steps[home], home);
     }
   }
@@ -109,7 +109,7 @@ class Merger {
     return kernel == nullptr || kernel->stages.empty() ? nullptr : &kernel->stages.front();
   }
 
-  void settle(Nest merged, int home, int vacated) {
+  void replace(Nest merged, int home, int vacated) {
     *nest_at(home) = std::move(merged);
     std::get<Kernel>(program_.steps[vacated]).stages.clear();
   }
@@ -118,26 +118,26 @@ class Merger {
   int merge(int position) {
     if (const int host = history_.earliest(*nest_at(position)); nest_at(host) != nullptr) {
       if (std::optional<Nest> merged = with_producer(*nest_at(host), *nest_at(position))) {
-        settle(*std::move(merged), host, position);
+        replace(*std::move(merged), host, position);
         position = host;
       }
     }
-    while (pull_down_a_producer(position)) {
+    while (sink_a_producer(position)) {
     }
     return join_a_sibling(position);
   }
 
-  bool pull_down_a_producer(int position) {
+  bool sink_a_producer(int position) {
     const Nest& nest = *nest_at(position);
     for (const Access& access : nest.accesses) {
       if (access.array == kNone || access.is_write) continue;
       const int from = history_[access.array].last_writer;
       if (from == position || nest_at(from) == nullptr ||
-          !can_wait(*nest_at(from), position - from)) {
+          !can_be_delayed(*nest_at(from), position - from)) {
         continue;
       }
       if (std::optional<Nest> merged = with_producer(*nest_at(from), nest)) {
-        settle(*std::move(merged), position, from);
+        replace(*std::move(merged), position, from);
         return true;
       }
     }
@@ -145,7 +145,7 @@ class Merger {
   }
 
   // Whether nothing has needed the nest yet, and its inputs are not kept alive at much cost.
-  bool can_wait(const Nest& nest, int distance) const {
+  bool can_be_delayed(const Nest& nest, int distance) const {
     constexpr int kNearby = 8;
     bool is_free = true;
     int64_t bytes_held = 0;
@@ -165,7 +165,7 @@ class Merger {
       }
       const int host = history_[access.array].last_reader;
       const Nest* sibling = host < position ? nest_at(host) : nullptr;
-      if (sibling == nullptr || sibling->axes != nest.axes || !can_take_more(*sibling) ||
+      if (sibling == nullptr || sibling->axes != nest.axes || !can_be_merged_into(*sibling) ||
           history_.earliest(nest) >= host ||
           unit_axis(sibling->output()) != unit_axis(nest.output()) ||
           std::ranges::none_of(sibling->accesses, [&](const Access& other) {
@@ -178,7 +178,7 @@ class Merger {
         axes.push_back({nest.axes[axis], {{{axis}, {axis}}}});
       }
       if (std::optional<Nest> merged = combine(*sibling, nest, axes)) {
-        settle(*std::move(merged), host, position);
+        replace(*std::move(merged), host, position);
         return host;
       }
     }
@@ -186,7 +186,7 @@ class Merger {
   }
 
   std::optional<Nest> with_producer(const Nest& producer, const Nest& consumer) const {
-    if (!can_take_more(producer) || (producer.has_reduction() && consumer.has_reduction()) ||
+    if (!can_be_merged_into(producer) || (producer.has_reduction() && consumer.has_reduction()) ||
         producer.points(producer.axes_with(Role::Map)) !=
             consumer.points(consumer.axes_with(Role::Map))) {
       return std::nullopt;
@@ -196,14 +196,15 @@ class Merger {
       if (store == nullptr) continue;
       const std::optional<SharedAxes> axes =
           align({&producer, &consumer}, {&producer.accesses[store->access], &load});
-      if (!axes || spoils_vectors(producer, consumer, *axes)) return std::nullopt;
+      if (!axes || breaks_vectorization(producer, consumer, *axes)) return std::nullopt;
       return combine(producer, consumer, *axes);
     }
     return std::nullopt;
   }
 
   // Whether the consumer would break up, or cut across, the producer's contiguous axis.
-  static bool spoils_vectors(const Nest& producer, const Nest& consumer, const SharedAxes& axes) {
+  static bool breaks_vectorization(const Nest& producer, const Nest& consumer,
+                                   const SharedAxes& axes) {
     const AxisSet mapped = consumer.axes_with(Role::Map);
     if (consumer.points(mapped) <= kFewPoints) return false;
     const SharedAxis& inner =
@@ -221,8 +222,8 @@ class Merger {
 
   // Both nests over the shared axes, or nothing if the second reads the first at other points.
   std::optional<Nest> combine(const Nest& first, const Nest& second, const SharedAxes& axes) const {
-    if (first.exprs.size() + second.exprs.size() > kMostExprs ||
-        first.accesses.size() + second.accesses.size() > kMostAccesses) {
+    if (first.exprs.size() + second.exprs.size() > kMaxExprs ||
+        first.accesses.size() + second.accesses.size() > kMaxAccesses) {
       return std::nullopt;
     }
     Nest merged{.stores = first.stores,
@@ -265,7 +266,7 @@ class Merger {
   }
 
   Program& program_;
-  History history_;
+  UseHistory history_;
   std::vector<int> writers_;
 };
 

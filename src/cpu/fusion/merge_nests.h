@@ -1,4 +1,4 @@
-// The second fusion choice: nests that walk the same points share one set of loops.
+// Loop fusion: nests that iterate over the same points share one set of loops.
 #pragma once
 
 #include "cpu/ir/program.h"

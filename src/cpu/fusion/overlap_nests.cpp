@@ -8,10 +8,6 @@
 namespace quickmatch::cpu {
 namespace {
 
-constexpr int64_t kShallowProducer =
-    48;  // terms of its sums; a deeper one is not held up by memory
-constexpr int64_t kLinesToARepeat = 4;
-
 struct Users {
   llvm::SmallVector<int, 2> writers;  // positions in Program::steps
   int reads = 0;
@@ -42,7 +38,7 @@ std::optional<Kernel> overlapped(Nest producer, Nest consumer, const Access& loa
   Window written = producer.window(store);
   Window read = consumer.window(load);
   Kernel kernel;
-  const auto cut = [&](size_t rank) {
+  const auto add_to_grid = [&](size_t rank) {
     producer.axes[writes[rank]].tile = consumer.axes[reads[rank]].tile = static_cast<int8_t>(rank);
     kernel.extents.push_back(read.shape[reads[rank]]);
     kernel.tile.push_back(1);
@@ -52,35 +48,37 @@ std::optional<Kernel> overlapped(Nest producer, Nest consumer, const Access& loa
     const int64_t image = store.strides[writes[0]];
     if (load.strides[reads[0]] != image || read.shape[reads[0]] != written.shape[writes[0]])
       return std::nullopt;
-    cut(0);
+    add_to_grid(0);
     if (std::max(written.highest(), read.highest()) >= image) return std::nullopt;
   }
   const size_t rank = kernel.extents.size();
   const int64_t line = store.strides[writes[rank]];
   const int64_t step = load.strides[reads[rank]];
-  cut(rank);
+  add_to_grid(rank);
   if (step % line != 0 || written.highest() - written.lowest() >= line ||
       read.lowest() > written.highest()) {
     return std::nullopt;
   }
-  const Overlap overlap{static_cast<int8_t>(rank), step / line,
-                        (written.highest() - read.lowest()) / line,
-                        (read.highest() - written.lowest()) / line};
-  if (read.highest() < written.lowest() || written.lowest() < overlap.before * line)
+  const Halo halo{static_cast<int8_t>(rank), step / line,
+                  (written.highest() - read.lowest()) / line,
+                  (read.highest() - written.lowest()) / line};
+  if (read.highest() < written.lowest() || written.lowest() < halo.before * line)
     return std::nullopt;
 
-  const int64_t repeated = std::max<int64_t>(overlap.before + overlap.after + 1 - overlap.scale, 0);
+  const Tuning::Stages& tuning = machine.tuning().stages;
+  const int64_t repeated = std::max<int64_t>(halo.before + halo.after + 1 - halo.scale, 0);
   const int64_t lines =
-      std::min(machine.target.l2_bytes * 5 / 8 / (line * size_of(store.dtype)),
-               2 * kMostRowsInATile * store.strides[writes[writes.size() - 2]] / line);
-  const int64_t most = (lines - repeated) / overlap.scale;
-  if (most * overlap.scale < std::max<int64_t>(kLinesToARepeat * repeated, 1)) return std::nullopt;
-  kernel.tile[rank] = divide_up(kernel.extents[rank], divide_up(kernel.extents[rank], most));
+      std::min(share_of(machine.target.l2_bytes, tuning.halo_l2) / (line * size_of(store.dtype)),
+               2 * kMaxTileRows * store.strides[writes[writes.size() - 2]] / line);
+  const int64_t max_tile = (lines - repeated) / halo.scale;
+  if (max_tile * halo.scale < std::max<int64_t>(tuning.min_lines_per_halo_line * repeated, 1))
+    return std::nullopt;
+  kernel.tile[rank] = divide_up(kernel.extents[rank], divide_up(kernel.extents[rank], max_tile));
   if (kernel.tile[rank] * consumer.points(consumer.axes_with(Role::Map)) / product(kernel.extents) >
-      2 * kMostRowsInATile * consumer.axes[reads.back()].extent) {
+      2 * kMaxTileRows * consumer.axes[reads.back()].extent) {
     return std::nullopt;
   }
-  kernel.overlap = overlap;
+  kernel.halo = halo;
   kernel.stages.push_back(std::move(producer));
   kernel.stages.push_back(std::move(consumer));
   return kernel;
@@ -123,7 +121,8 @@ void overlap_nests(Program& program, const Machine& machine) {
     if (std::ranges::count_if(writers, is_border) + 1 != std::ssize(writers)) continue;
     const Nest* producer = lone_nest(*std::ranges::find_if_not(writers, is_border));
     if (producer == nullptr || producer->stores.size() > 1 || producer->overwrites ||
-        producer->points(producer->axes_with(Role::Reduce)) > kShallowProducer) {
+        producer->points(producer->axes_with(Role::Reduce)) >
+            machine.tuning().stages.max_halo_terms) {
       continue;
     }
     std::optional<Kernel> kernel = overlapped(*producer, *consumer, access, machine);

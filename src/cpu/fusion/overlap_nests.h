@@ -1,4 +1,4 @@
-// Staging across a sliding window, at the price of computing a few lines twice.
+// Overlapped tiling: fuses a producer under a sliding window, by computing a halo of lines twice.
 #pragma once
 
 #include "cpu/ir/program.h"

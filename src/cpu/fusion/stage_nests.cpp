@@ -7,11 +7,6 @@
 namespace quickmatch::cpu {
 namespace {
 
-constexpr size_t kMostStages = 12;
-constexpr int64_t kRowsToRepayAPanel = 16;  // rows of a product for each thread that reads it all
-constexpr int64_t kSmallNest = 1 << 15;     // points
-constexpr int64_t kWideColumn = 16;         // elements
-
 // An array that one stage writes and the joining nest reads.
 struct Edge {
   size_t stage;
@@ -19,12 +14,7 @@ struct Edge {
   int32_t load;
 };
 
-int axis_cut_by(const Nest& nest, int grid_axis) {
-  const auto* found = std::ranges::find(nest.axes, grid_axis, &Axis::tile);
-  return found == nest.axes.end() ? kNone : static_cast<int>(found - nest.axes.begin());
-}
-
-AxisSet axes_cut_by_first(const Nest& nest, int grid_rank) {
+AxisSet axes_tiled_by_first(const Nest& nest, int grid_rank) {
   AxisSet set = 0;
   for (int axis = 0; axis < nest.rank(); ++axis) {
     if (nest.axes[axis].tile != kNone && nest.axes[axis].tile < grid_rank) set |= only(axis);
@@ -35,15 +25,15 @@ AxisSet axes_cut_by_first(const Nest& nest, int grid_rank) {
 // What an access covers in the first tile, when tiles are single points of the grid.
 Window slab(const Nest& nest, const Access& access, int grid_rank) {
   Window window = nest.window(access);
-  const AxisSet cut = axes_cut_by_first(nest, grid_rank);
+  const AxisSet tiled = axes_tiled_by_first(nest, grid_rank);
   for (int axis = 0; axis < nest.rank(); ++axis) {
-    if (cut & only(axis)) window.shape[axis] = 1;
+    if (tiled & only(axis)) window.shape[axis] = 1;
   }
   return window;
 }
 
 int64_t slab_bytes(const Nest& nest, const Access& access, int grid_rank) {
-  return nest.points(access.axes() & ~axes_cut_by_first(nest, grid_rank)) * size_of(access.dtype);
+  return nest.points(access.axes() & ~axes_tiled_by_first(nest, grid_rank)) * size_of(access.dtype);
 }
 
 void keep_grid_axes(Nest& nest, int grid_rank) {
@@ -52,17 +42,17 @@ void keep_grid_axes(Nest& nest, int grid_rank) {
   }
 }
 
-bool can_be_staged(const Nest& nest) { return !nest.stands_alone && !nest.overwrites; }
+bool can_be_staged(const Nest& nest) { return !nest.is_unfusable && !nest.overwrites; }
 
 // The grid is a run of the outermost axes of every array that passes between stages. An attempt to
 // join narrows it to the part that the new nest shares. Axes may be split on the way, harmlessly.
 class Joiner {
  public:
   Joiner(Kernel& kernel, Nest& nest, const Machine& machine)
-      : kernel_(kernel), nest_(nest), machine_(machine) {}
+      : kernel_(kernel), nest_(nest), machine_(machine), tuning_(machine.tuning().stages) {}
 
   bool join() {
-    if (kernel_.stages.size() >= kMostStages || !kernel_.tile.empty() ||
+    if (kernel_.stages.size() >= tuning_.max_stages || !kernel_.tile.empty() ||
         !can_be_staged(kernel_.stages[0]) || !find_edges()) {
       return false;
     }
@@ -72,7 +62,7 @@ class Joiner {
     for (const Edge& edge : edges_) match(edge);
     while (rank_ > 0 && !is_sound_and_contiguous()) --rank_;
 
-    const bool joins = rank_ > 0 && pays();
+    const bool joins = rank_ > 0 && is_profitable();
     if (joins || is_first) {
       kernel_.extents.resize(joins ? rank_ : 0);
       for (Nest& stage : kernel_.stages) keep_grid_axes(stage, joins ? rank_ : 0);
@@ -120,7 +110,7 @@ class Joiner {
     renumber(nest_);
     for (Nest& stage : kernel_.stages) {
       renumber(stage);
-      const int axis = axis_cut_by(stage, grid_axis);
+      const int axis = stage.axis_tiled_by(grid_axis);
       stage.split(axis, factor);
       stage.axes[axis + 1].tile = static_cast<int8_t>(grid_axis + 1);
     }
@@ -133,10 +123,10 @@ class Joiner {
   void match(const Edge& edge) {
     const Nest& stage = kernel_.stages[edge.stage];
     for (int grid_axis = 0; grid_axis < rank_; ++grid_axis) {
-      if (axis_cut_by(nest_, grid_axis) != kNone) continue;
+      if (nest_.axis_tiled_by(grid_axis) != kNone) continue;
       const int64_t extent = kernel_.extents[grid_axis];
       const int64_t reach =
-          stage.accesses[edge.store].strides[axis_cut_by(stage, grid_axis)] * extent;
+          stage.accesses[edge.store].strides[stage.axis_tiled_by(grid_axis)] * extent;
       int found = kNone;
       for (int axis = 0; axis < nest_.rank(); ++axis) {
         const Axis& own = nest_.axes[axis];
@@ -167,85 +157,90 @@ class Joiner {
     int64_t reach =
         std::max(written.highest(), read.highest()) - std::min(written.lowest(), read.lowest());
     for (int grid_axis = rank_; grid_axis-- > 0;) {
-      const int64_t stride = store.strides[axis_cut_by(stage, grid_axis)];
-      if (stride <= reach || stride != load.strides[axis_cut_by(nest_, grid_axis)]) return false;
+      const int64_t stride = store.strides[stage.axis_tiled_by(grid_axis)];
+      if (stride <= reach || stride != load.strides[nest_.axis_tiled_by(grid_axis)]) return false;
       reach += stride * (kernel_.extents[grid_axis] - 1);
     }
     return true;
   }
 
-  // Whether tiles would be narrow columns of some array, or of a product.
-  bool cuts_across(const Nest& nest) const {
-    const AxisSet cut = axes_cut_by_first(nest, rank_);
-    const auto is_cut = [&](int axis) { return axis != kNone && (cut & only(axis)); };
+  // Whether tiles would be narrow columns of some array, or of a matmul.
+  bool has_narrow_tiles(const Nest& nest) const {
+    const AxisSet tiled = axes_tiled_by_first(nest, rank_);
+    const auto is_tiled = [&](int axis) { return axis != kNone && (tiled & only(axis)); };
     const int column = unit_axis(nest.output());
-    if (is_cut(column) && find_product(nest, column).rows != 0) return true;
+    if (is_tiled(column) && match_matmul(nest, column).rows != 0) return true;
     return std::ranges::any_of(nest.accesses, [&](const Access& access) {
-      int64_t narrowest = kWideColumn;  // step along the grid
-      int64_t longest = 0;              // step within a tile
+      int64_t narrowest = tuning_.min_tile_width;  // step along the grid
+      int64_t longest = 0;                         // step within a tile
       for (int axis = 0; axis < nest.rank(); ++axis) {
         const int64_t step = std::abs(access.strides[axis]);
-        if (!is_cut(axis)) longest = std::max(longest, step);
-        if (is_cut(axis) && step != 0) narrowest = std::min(narrowest, step);
+        if (!is_tiled(axis)) longest = std::max(longest, step);
+        if (is_tiled(axis) && step != 0) narrowest = std::min(narrowest, step);
       }
-      return access.array != kNone && narrowest < kWideColumn && longest >= narrowest;
+      return access.array != kNone && narrowest < tuning_.min_tile_width && longest >= narrowest;
     });
   }
 
   bool is_sound_and_contiguous() const {
     return std::ranges::all_of(edges_, [&](const Edge& edge) { return is_local(edge); }) &&
-           !cuts_across(nest_) && std::ranges::none_of(kernel_.stages, [&](const Nest& nest) {
-             return cuts_across(nest);
+           !has_narrow_tiles(nest_) && std::ranges::none_of(kernel_.stages, [&](const Nest& nest) {
+             return has_narrow_tiles(nest);
            });
   }
 
-  // A product that is a stage reads its whole panel operand for each tile.
-  bool suits_product(const Nest& nest) const {
-    const Product product = find_product(nest, unit_axis(nest.output()));
-    if (product.is_gathered) return false;  // it needs tiles that follow its table
-    if (product.broadcast == kNone || product.panel == kNone) return true;
-    const Access& panel = nest.accesses[product.panel];
+  // A matmul that is a stage reads its whole panel operand for each tile.
+  bool suits_matmul(const Nest& nest) const {
+    const Matmul matmul = match_matmul(nest, unit_axis(nest.output()));
+    if (matmul.is_gathered) return false;  // it needs tiles that follow its table
+    if (matmul.broadcast == kNone || matmul.panel == kNone) return true;
+    const Access& panel = nest.accesses[matmul.panel];
     int batch_rank = 0;  // the grid's axes before the first that counts rows
-    while (batch_rank < rank_ && !(product.rows & only(axis_cut_by(nest, batch_rank))))
+    while (batch_rank < rank_ && !(matmul.rows & only(nest.axis_tiled_by(batch_rank))))
       ++batch_rank;
-    const AxisSet own_to_batch = panel.axes() & axes_cut_by_first(nest, batch_rank);
-    if (own_to_batch != 0 && own_to_batch == (panel.axes() & axes_cut_by_first(nest, rank_)))
+    const AxisSet own_to_batch = panel.axes() & axes_tiled_by_first(nest, batch_rank);
+    if (own_to_batch != 0 && own_to_batch == (panel.axes() & axes_tiled_by_first(nest, rank_)))
       return true;
     return slab_bytes(nest, panel, batch_rank) <= machine_.target.l2_bytes &&
-           nest.points(product.rows) >= kRowsToRepayAPanel * machine_.threads;
+           nest.points(matmul.rows) >= tuning_.min_rows_per_thread * machine_.threads;
   }
 
-  // Whether the joining nest is a product that reads from the kernel far more than it writes.
+  // Whether the joining nest is a matmul that reads from the kernel far more than it writes, as
+  // the second matmul of attention reads the scores.
   bool holds_scores() const {
-    return find_product(nest_, unit_axis(nest_.output())).rows != 0 &&
+    return match_matmul(nest_, unit_axis(nest_.output())).rows != 0 &&
            slab_bytes(nest_, nest_.accesses[edges_[0].load], rank_) >=
                2 * slab_bytes(nest_, nest_.output(), rank_);
   }
 
-  bool pays() const {
+  bool is_profitable() const {
     const int64_t points = product(DimsRef(kernel_.extents).take_front(rank_));
     const bool shares_evenly =
-        points >= 4 * machine_.threads || (points % machine_.threads == 0 && holds_scores());
+        points >= machine_.tuning().threads.tasks_to_balance * machine_.threads ||
+        (points % machine_.threads == 0 && holds_scores());
     int64_t work = nest_.points();
     int64_t tile_bytes = 0;
     for (const Nest& stage : kernel_.stages) {
-      if (!suits_product(stage)) return false;
+      if (!suits_matmul(stage)) return false;
       work += stage.points();
       for (const Store& store : stage.stores) {
         tile_bytes += slab_bytes(stage, stage.accesses[store.access], rank_);
       }
     }
-    // A trifle of a producer is not worth tying a large nest to its grid.
-    if (nest_.points() > kSmallNest && work - nest_.points() < kSmallNest / 8) return false;
+    // Do not fuse a tiny producer: it would force its tiling on a large consumer.
+    if (nest_.points() > tuning_.small_points && work - nest_.points() < tuning_.tiny_points)
+      return false;
     // Coarser tiles must not push the earlier stages out of the cache.
     const bool coarsens = rank_ < std::ssize(kernel_.extents);
-    return suits_product(nest_) && (shares_evenly || work < kSmallNest) &&
-           tile_bytes <= (coarsens && !holds_scores() ? 1 : 8) * machine_.target.l2_bytes;
+    return suits_matmul(nest_) && (shares_evenly || work < tuning_.small_points) &&
+           tile_bytes <=
+               (coarsens && !holds_scores() ? 1 : tuning_.max_tile_l2) * machine_.target.l2_bytes;
   }
 
   Kernel& kernel_;
   Nest& nest_;
   const Machine& machine_;
+  const Tuning::Stages& tuning_;
   llvm::SmallVector<Edge, 4> edges_;
   int rank_ = 0;  // how many of the grid's axes are still shared
 };
@@ -272,14 +267,14 @@ void mark_scratch(Program& program) {
 }  // namespace
 
 void stage_nests(Program& program, const Machine& machine) {
-  History history(program);
+  UseHistory history(program);
   for (int position = 0; position < static_cast<int>(program.steps.size()); ++position) {
     auto* own = std::get_if<Kernel>(&program.steps[position]);
     const int home = own && own->stages.size() == 1 && can_be_staged(own->stages[0])
                          ? history.earliest(own->stages[0])
                          : kNone;
     auto* host = home == kNone ? nullptr : std::get_if<Kernel>(&program.steps[home]);
-    if (host != nullptr && !program.is_freezing(program.steps[home]) &&
+    if (host != nullptr && !program.is_prepack_step(program.steps[home]) &&
         Joiner(*host, own->stages[0], machine).join()) {
       own->stages.clear();
       history.record(host->stages.back(), home);

@@ -1,4 +1,4 @@
-// The third fusion choice: nests that share outer axes run tile by tile, as stages of one kernel.
+// Tile-level fusion: nests that share outer axes run tile by tile, as stages of one kernel.
 #pragma once
 
 #include "cpu/ir/program.h"

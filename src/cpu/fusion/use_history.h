@@ -1,4 +1,4 @@
-// Who has written and read each array so far, for the passes that move nests up the program.
+// The last step to write and to read each array, for the passes that hoist nests to earlier steps.
 #pragma once
 
 #include <algorithm>
@@ -8,14 +8,14 @@
 
 namespace quickmatch::cpu {
 
-class History {
+class UseHistory {
  public:
   struct Uses {
     int last_writer = kNone;  // positions in Program::steps
     int last_reader = kNone;
   };
 
-  explicit History(const Program& program) : program_(program), uses_(program.arrays.size()) {}
+  explicit UseHistory(const Program& program) : program_(program), uses_(program.arrays.size()) {}
 
   const Uses& operator[](ArrayId array) const { return uses_[array]; }
 

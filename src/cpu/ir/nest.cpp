@@ -46,6 +46,15 @@ AxisSet Nest::axes_with(Loop loop) const {
   return axes_where(rank(), [&](int axis) { return axes[axis].loop == loop; });
 }
 
+AxisSet Nest::tiled_axes() const {
+  return axes_where(rank(), [&](int axis) { return axes[axis].tile != kNone; });
+}
+
+int Nest::axis_tiled_by(int grid_axis) const {
+  const auto* found = std::ranges::find(axes, grid_axis, &Axis::tile);
+  return found == axes.end() ? kNone : static_cast<int>(found - axes.begin());
+}
+
 int Nest::vector_axis() const {
   const AxisSet set = axes_with(Loop::Vector);
   return set == 0 ? kNone : std::countr_zero(set);
@@ -88,10 +97,10 @@ ExprId Nest::constant(DType dtype, int64_t bits) {
   return add(Expr{.dtype = dtype, .value = bits});
 }
 
-ExprId Nest::load(const Access& access, ExprId shift) {
+ExprId Nest::load(const Access& access, ExprId indirect) {
   return add(Expr{.kind = access.array == kNone ? Expr::Kind::Index : Expr::Kind::Load,
                   .dtype = access.dtype,
-                  .args = {shift, kNone, kNone},
+                  .args = {indirect, kNone, kNone},
                   .value = add(access)});
 }
 
@@ -99,9 +108,9 @@ ExprId Nest::apply(Op op, DType dtype, ExprId a, ExprId b, ExprId c) {
   return add(Expr{.kind = Expr::Kind::Apply, .op = op, .dtype = dtype, .args = {a, b, c}});
 }
 
-void Nest::store(Access access, ExprId value, ExprId shift) {
+void Nest::store(Access access, ExprId value, ExprId indirect) {
   access.is_write = true;
-  stores.push_back({add(access), value, shift});
+  stores.push_back({add(access), value, indirect});
 }
 
 std::vector<AxisSet> Nest::variation() const {
@@ -122,11 +131,16 @@ std::vector<AxisSet> Nest::variation() const {
 AxisSet Nest::axes_of(int32_t access) const {
   AxisSet set = accesses[access].axes();
   for (const Expr& expr : exprs) {
-    if (expr.args[0] != kNone && expr.is_load() && expr.value == access) {
+    if (expr.is_indirect() && expr.value == access) {
       set |= variation()[expr.args[0]];
     }
   }
   return set;
+}
+
+bool Nest::is_indirect(int32_t access) const {
+  return std::ranges::any_of(
+      exprs, [&](const Expr& expr) { return expr.is_indirect() && expr.value == access; });
 }
 
 std::vector<bool> Nest::inside_reduction() const {
@@ -138,6 +152,13 @@ std::vector<bool> Nest::inside_reduction() const {
     }
   }
   return inside;
+}
+
+void Nest::set_rows(AxisSet rows, int count) {
+  for (int axis = 0; axis < rank(); ++axis) {
+    if (rows & only(axis)) axes[axis].loop = Loop::Row;
+  }
+  schedule.rows = rows == 0 ? 1 : count;
 }
 
 void Nest::split(int axis, int64_t factor) {
@@ -195,7 +216,7 @@ void Nest::prune() {
   for (const Store& store : stores) {
     new_access[store.access] = 0;
     keep(store.value);
-    keep(store.shift);
+    keep(store.indirect);
   }
   for (size_t id = exprs.size(); id-- > 0;) {
     if (new_expr[id] == kNone) continue;
@@ -213,34 +234,34 @@ void Nest::prune() {
   for (Store& store : stores) {
     store.access = new_access[store.access];
     rename(store.value);
-    rename(store.shift);
+    rename(store.indirect);
   }
 }
 
-Product find_product(const Nest& nest, int column) {
-  Product product;
-  if (column == kNone || !nest.has_reduction()) return product;
+Matmul match_matmul(const Nest& nest, int column) {
+  Matmul matmul;
+  if (column == kNone || !nest.has_reduction()) return matmul;
   const AxisSet mapped = nest.axes_with(Role::Map);
   int64_t broadcast_points = 0;
   for (const Expr& expr : nest.exprs) {
     if (expr.kind != Expr::Kind::Load) continue;
     const auto index = static_cast<int32_t>(expr.value);
-    const AxisSet shifts = expr.args[0] == kNone ? 0 : nest.variation()[expr.args[0]];
-    const AxisSet moves = nest.accesses[index].axes() | shifts;
-    if ((moves & ~mapped) == 0 || (shifts & only(column))) continue;
+    const AxisSet indirect = expr.args[0] == kNone ? 0 : nest.variation()[expr.args[0]];
+    const AxisSet moves = nest.accesses[index].axes() | indirect;
+    if ((moves & ~mapped) == 0 || (indirect & only(column))) continue;
     if (!(moves & only(column))) {
       if (nest.points(moves) <= broadcast_points) continue;
-      product.broadcast = index;
+      matmul.broadcast = index;
       broadcast_points = nest.points(moves);
     } else {
-      if (product.panel != kNone && nest.points(mapped & ~moves) <= nest.points(product.rows))
+      if (matmul.panel != kNone && nest.points(mapped & ~moves) <= nest.points(matmul.rows))
         continue;
-      product.panel = index;
-      product.rows = mapped & ~moves;
+      matmul.panel = index;
+      matmul.rows = mapped & ~moves;
     }
-    product.is_gathered |= shifts != 0;
+    matmul.is_gathered |= indirect != 0;
   }
-  return product;
+  return matmul;
 }
 
 int unit_axis(const Access& access) {

@@ -1,5 +1,5 @@
-// The one form that all generated code takes: axes, a scalar expression graph, reductions and
-// stores. A softmax pass, an optimizer update, a stencil and a convolution are all nests.
+// The loop nest, the one form that all generated code takes: axes, a scalar expression graph,
+// reductions and stores. A softmax pass, an optimizer update and a convolution are all nests.
 #pragma once
 
 #include <array>
@@ -18,12 +18,12 @@ inline constexpr int32_t kNone = -1;
 constexpr AxisSet only(int axis) { return AxisSet{1} << axis; }
 
 // A flattened Row loop keeps a table with an entry for each row of a tile, on the stack.
-inline constexpr int64_t kMostRowsInATile = 1024;
+inline constexpr int64_t kMaxTileRows = 1024;
 
 enum class Role : uint8_t {
   Map,     // its points are independent
   Serial,  // its points run in order, because they may touch the same memory
-  Reduce,  // the Reduce expressions fold over it
+  Reduce,  // the Reduce expressions run over it
 };
 
 enum class Loop : uint8_t {
@@ -36,7 +36,7 @@ struct Axis {
   int64_t extent = 1;
   Role role = Role::Map;
   Loop loop = Loop::Plain;
-  int8_t tile = kNone;  // the axis of the kernel's grid that cuts this one into ranges
+  int8_t tile = kNone;  // the axis of the kernel's grid that splits this one into ranges
 
   bool operator==(const Axis&) const = default;
 };
@@ -46,10 +46,10 @@ struct Access {
   ArrayId array = kNone;
   DType dtype = DType::F32;
   bool is_write = false;
-  // A packed operand is cut into panels as wide as the register tile along this axis. Its stride
+  // A packed operand is split into panels as wide as the register tile along this axis. Its stride
   // there leads from panel to panel, and within a panel the elements are adjacent.
   int8_t panel_axis = kNone;
-  // It is contiguous along the Row loop, so square blocks are loaded and turned in registers.
+  // It is contiguous along the Row loop, so square blocks are loaded and transposed in registers.
   bool is_transposed = false;
   int64_t offset = 0;
   Dims strides;
@@ -68,10 +68,10 @@ struct Expr {
   enum class Kind : uint8_t {
     Constant,  // `value` as in the IR
     Index,     // the position of access `value`
-    Load,      // from access `value`, moved by args[0] elements if that is set
+    Load,      // from access `value`; if args[0] is set, indirectly: that many elements further on
     Reload,    // a Load from memory that this nest writes, so it is never hoisted
     Apply,     // the pointwise `op` on args
-    Reduce,    // args[0], folded by `op` over all Reduce axes, from the constant `value` on
+    Reduce,    // args[0], combined by `op` over all Reduce axes, starting from the constant `value`
   };
   Kind kind = Kind::Constant;
   Op op = Op::Constant;
@@ -80,6 +80,7 @@ struct Expr {
   int64_t value = 0;
 
   bool is_load() const { return kind == Kind::Load || kind == Kind::Reload; }
+  bool is_indirect() const { return is_load() && args[0] != kNone; }
   bool has_access() const { return is_load() || kind == Kind::Index; }
   bool operator==(const Expr&) const = default;
 };
@@ -88,8 +89,8 @@ struct Expr {
 struct Store {
   int32_t access = kNone;
   ExprId value = kNone;
-  ExprId shift = kNone;  // as for Load
-  // Where a reduction is cut into ranges, these stores run instead of the others in all but the
+  ExprId indirect = kNone;  // as for Load
+  // Where a reduction is split into ranges, these stores run instead of the others in all but the
   // last range.
   bool is_partial = false;
 };
@@ -101,11 +102,12 @@ struct Schedule {
   int vectors = 1;           // the Vector loop takes this many vectors at a time
   int rows = 1;              // and the Row loop this many points
   bool rows_inside = false;  // the Row loop runs inside the Vector loop instead of around it
-  // A strip takes a row from each part of the range, so that memory sees a few long streams.
-  bool rows_apart = false;
+  // A strip, the rows of one register tile, takes a row from each part of the range and not
+  // neighbouring rows, so that memory sees a few long streams.
+  bool interleaves_rows = false;
 
-  // A reduction prefetches the kernel's Lookahead, and a copy the lines that it will read next.
-  bool looks_ahead = false;
+  // A reduction prefetches as Kernel::prefetch says, and a copy the lines that it will read next.
+  bool prefetches = false;
 
   int columns() const { return lanes * vectors; }
 };
@@ -116,18 +118,22 @@ struct Nest {
   std::vector<Expr> exprs;  // arguments come before their users
   ShortVector<Store, 2> stores;
   Schedule schedule;
-  int32_t origin = -1;
+  int32_t origin = -1;                     // as Node::origin
   ShortVector<int32_t, 2> merged_origins;  // of the other nests that became part of this one
   bool overwrites = false;                 // it must follow the earlier writers of its array
-  bool stands_alone = false;               // it shares neither loops nor tiles with its producers
+  bool is_unfusable = false;               // it shares neither loops nor tiles with its producers
 
   int rank() const { return static_cast<int>(axes.size()); }
   AxisSet axes_with(Role role) const;
   AxisSet axes_with(Loop loop) const;
-  int vector_axis() const;  // or kNone
+  AxisSet tiled_axes() const;
+  int axis_tiled_by(int grid_axis) const;  // or kNone
+  int vector_axis() const;                 // or kNone
   bool maps_lanes() const { return (axes_with(Loop::Vector) & axes_with(Role::Map)) != 0; }
   int64_t points(AxisSet set = ~AxisSet{0}) const;
   bool has_reduction() const;
+  // How many times the nest touches each element of the access.
+  int64_t reuse(const Access& access) const { return points(~access.axes()); }
   Window window(const Access& access) const;
   const Access& output() const { return accesses[stores.front().access]; }
 
@@ -135,32 +141,35 @@ struct Nest {
   int32_t add(const Access& access);
   ExprId add(const Expr& expr);
   ExprId constant(DType dtype, int64_t bits);
-  ExprId load(const Access& access, ExprId shift = kNone);
+  ExprId load(const Access& access, ExprId indirect = kNone);
   ExprId apply(Op op, DType dtype, ExprId a, ExprId b = kNone, ExprId c = kNone);
-  void store(Access access, ExprId value, ExprId shift = kNone);
+  void store(Access access, ExprId value, ExprId indirect = kNone);
 
   // For each expression, the axes along which it varies.
   std::vector<AxisSet> variation() const;
-  // The axes along which a load moves, by its strides or by its shift.
+  // The axes along which a load moves, by its strides or by its indirect offset.
   AxisSet axes_of(int32_t access) const;
+  bool is_indirect(int32_t access) const;
   // For each expression, whether it is computed inside the reduction's loops.
   std::vector<bool> inside_reduction() const;
 
+  // Makes these axes the Row loop, of which a register tile takes `count` points.
+  void set_rows(AxisSet rows, int count);
   void split(int axis, int64_t factor);     // as Window::split
   void reorder(llvm::ArrayRef<int> order);  // axes that are left out must have one point
   void coalesce();                          // drops unit axes and merges those that can be
   void prune();                             // drops what no store needs
 };
 
-// The two operands of a reduction that is like a matrix product along `column`, a mapped axis: one
+// The two operands of a reduction that is like a matmul along `column`, a mapped axis: one
 // varies along it and is reused along other axes, and the other is the same for every column.
-struct Product {
+struct Matmul {
   int32_t panel = kNone;  // accesses; `broadcast` may be missing, as in a depthwise convolution
   int32_t broadcast = kNone;
   AxisSet rows = 0;          // the axes that reuse `panel`
-  bool is_gathered = false;  // one of the two is loaded with a shift
+  bool is_gathered = false;  // one of the two is loaded indirectly
 };
-Product find_product(const Nest& nest, int column);
+Matmul match_matmul(const Nest& nest, int column);
 
 // The axis along which the access is contiguous, or kNone.
 int unit_axis(const Access& access);

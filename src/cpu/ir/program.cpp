@@ -1,13 +1,14 @@
 // The text form of programs, for dumps and tests.
 #include "cpu/ir/program.h"
 
+#include <algorithm>
 #include <bit>
 #include <ostream>
 
 namespace quickmatch::cpu {
 namespace {
 
-void print(std::ostream& out, const Access& access, ExprId shift) {
+void print(std::ostream& out, const Access& access, ExprId indirect) {
   if (access.array != kNone) out << 'a' << access.array;
   out << '[' << access.offset;
   for (size_t axis = 0; axis < access.strides.size(); ++axis) {
@@ -16,7 +17,7 @@ void print(std::ostream& out, const Access& access, ExprId shift) {
     out << " + " << access.strides[axis] << (is_panel ? "*panel(i" : "*i") << axis
         << (is_panel ? ")" : "");
   }
-  if (shift != kNone) out << " + e" << shift;
+  if (indirect != kNone) out << " + e" << indirect;
   out << ']';
 }
 
@@ -48,7 +49,12 @@ std::ostream& operator<<(std::ostream& out, const Nest& nest) {
     out << ')';
   }
   const Schedule& schedule = nest.schedule;
-  out << ' ' << schedule.rows << 'x' << schedule.vectors << 'x' << schedule.lanes << '\n';
+  out << ' ' << schedule.rows << 'x' << schedule.vectors << 'x' << schedule.lanes;
+  if (schedule.rows_inside) out << " rows-inside";
+  if (schedule.interleaves_rows) out << " interleaved";
+  if (schedule.prefetches) out << " prefetch";
+  if (std::ranges::any_of(nest.accesses, &Access::is_transposed)) out << " transposed";
+  out << '\n';
   for (size_t id = 0; id < nest.exprs.size(); ++id) {
     out << "    e" << id << " = ";
     print(out, nest, nest.exprs[id]);
@@ -56,7 +62,7 @@ std::ostream& operator<<(std::ostream& out, const Nest& nest) {
   }
   for (const Store& store : nest.stores) {
     out << (store.is_partial ? "    partial " : "    ");
-    print(out, nest.accesses[store.access], store.shift);
+    print(out, nest.accesses[store.access], store.indirect);
     out << " = e" << store.value << '\n';
   }
   return out;
@@ -68,6 +74,8 @@ std::ostream& operator<<(std::ostream& out, const Step& step) {
     for (size_t axis = 0; axis < kernel->tile.size(); ++axis) {
       out << ' ' << kernel->extents[axis] << '/' << kernel->tile[axis];
     }
+    if (kernel->scratch_bytes > 0) out << " scratch=" << kernel->scratch_bytes;
+    if (kernel->prefetch.array != kNone) out << " prefetch=a" << kernel->prefetch.array;
     out << '\n';
     for (const Nest& nest : kernel->stages) out << nest;
     return out;
@@ -80,7 +88,8 @@ std::ostream& operator<<(std::ostream& out, const Step& step) {
 }
 
 std::ostream& operator<<(std::ostream& out, const Program& program) {
-  for (const Step& step : program.steps) out << step;
+  for (const Step& step : program.steps)
+    out << (program.is_prepack_step(step) ? "prepack " : "") << step;
   out << "return";
   for (const ArrayId output : program.outputs) out << " a" << output;
   return out << "\narena " << program.arena_bytes << '\n';

@@ -1,4 +1,5 @@
-// What the CPU compiler works on: arrays, and a flat list of steps that read and write them.
+// A program is what the CPU compiler works on, and in the end its plan for a graph: arrays, and a
+// flat list of steps that read and write them.
 #pragma once
 
 #include <iosfwd>
@@ -18,7 +19,7 @@ struct Array {
     Scalars,     // the run's scalars
     Output,      // a new buffer
     HostResult,  // memory that a host call returns
-    Frozen,      // derived from argument `index` alone, and kept with that buffer
+    Prepacked,   // derived from argument `index` alone, and kept with that buffer
     Scratch,     // at `offset` in each thread's own memory, holding one tile's part at a time
   };
   Kind kind = Kind::Temporary;
@@ -26,28 +27,29 @@ struct Array {
   int32_t index = kNone;
   bool is_donated = false;
   bool is_output = false;
-  bool is_journaled = false;  // an edit of a donated argument, which can be undone
+  bool is_undoable = false;  // an edit of a donated argument, which can be undone
   int64_t offset = 0;
   ArrayId lives_in = kNone;  // the array whose memory this one takes over
 
-  // Whether it may well hold the same bytes in the next run.
+  // Whether it is likely to hold the same bytes in the next run, as a weight does in inference.
   bool is_constant() const {
-    return kind == Kind::Frozen || (kind == Kind::Argument && !is_donated);
+    return kind == Kind::Prepacked || (kind == Kind::Argument && !is_donated);
   }
 };
 
-// Weights that a kernel's tiles use up front to back. Each tile prefetches some of those that come
-// later, evenly while it computes, so that nobody waits for memory.
-struct Lookahead {
+// Software prefetch of weights that a kernel's tiles read front to back. While a tile computes, it
+// prefetches at an even pace some of the weights that later tiles will need.
+struct Prefetch {
   ArrayId array = kNone;
   int64_t first_byte = 0;  // where the first tile starts prefetching
   int64_t bytes_per_tile = 0;
   int64_t bytes_per_step = 0;  // of the innermost loop
 };
 
-// For the range [begin, end) of one axis of the grid, a kernel's first nest runs over the points
-// from scale * begin - before to scale * (end - 1) + after, or as many of those as it has.
-struct Overlap {
+// What a sliding window reads beyond its tile. For the range [begin, end) of one axis of the grid,
+// a kernel's first nest runs over the points from scale * begin - before to scale * (end - 1) +
+// after, or as many of those as it has.
+struct Halo {
   int8_t grid_axis = kNone;
   int64_t scale = 1;
   int64_t before = 0;
@@ -55,25 +57,30 @@ struct Overlap {
 };
 
 // Nests that run tile by tile: every stage on one tile, then every stage on the next. The tiles of
-// the grid are shared out among threads. A stage that the grid's changing axes do not cut is not
+// the grid are shared out among threads. A stage whose own ranges are those of the last tile is not
 // run again, which is how a packed operand serves many tiles.
 struct Kernel {
   std::vector<Nest> stages;
   Dims extents;  // of the grid
   Dims tile;     // the size of a tile along each of its axes
-  // This many of the grid's last axes cut a reduction, so one thread takes their ranges in order.
+  // This many of the grid's last axes split a reduction, so one thread takes their ranges in order.
   int sequential_axes = 0;
-  // Scratch that each run of such ranges finds zeroed: sums to carry over, or an image's borders.
+  // Scratch that is zeroed before the first such range: partial sums, or an image's padding.
   ShortVector<ArrayId, 2> zeroed;
-  Overlap overlap;
+  Halo halo;
 
-  Lookahead lookahead;
+  Prefetch prefetch;
   int64_t scratch_bytes = 0;
   double cycles = 0;  // an estimate, for one thread
 
-  // See journal_edits.h. The nth Undo step takes back the nth JournaledEdit.
-  enum class Duty : uint8_t { Plain, JournaledEdit, Undo };
-  Duty duty = Duty::Plain;
+  // See memory/undo_log.h. The nth Undo step takes back the nth UndoableEdit.
+  enum class Kind : uint8_t { Plain, UndoableEdit, Undo };
+  Kind kind = Kind::Plain;
+
+  // How many points of a stage's axis one tile has at most.
+  int64_t tile_extent(const Axis& axis) const {
+    return axis.tile == kNone ? axis.extent : tile[axis.tile];
+  }
 
   // The array whose elements the kernel only copies to the same places of another, or kNone.
   ArrayId copied_array() const {
@@ -104,7 +111,7 @@ struct Program {
   std::vector<Array> arrays;
   std::vector<Step> steps;
   std::vector<ArrayId> outputs;
-  bool may_freeze = true;  // or else its weights are too large to be held twice
+  bool may_prepack = true;  // or else its weights are too large to be held twice
   int64_t arena_bytes = 0;
   size_t commit_point = 0;  // steps from here on may overwrite donated arguments, and cannot fail
 
@@ -112,11 +119,11 @@ struct Program {
     arrays.push_back(array);
     return static_cast<ArrayId>(arrays.size()) - 1;
   }
-  // Such steps stand first, and run only when their result is not at hand.
-  bool is_freezing(const Step& step) const {
+  // Such steps come first, and run only when their result is not already cached.
+  bool is_prepack_step(const Step& step) const {
     const auto* kernel = std::get_if<Kernel>(&step);
     return kernel != nullptr && !kernel->stages.empty() &&
-           arrays[kernel->stages.back().output().array].kind == Array::Kind::Frozen;
+           arrays[kernel->stages.back().output().array].kind == Array::Kind::Prepacked;
   }
   size_t after_last_host_step() const {
     size_t position = steps.size();
@@ -131,9 +138,9 @@ struct Program {
   }
 };
 
-inline Kernel::Duty duty_of(const Step& step) {
+inline Kernel::Kind kind_of(const Step& step) {
   const auto* kernel = std::get_if<Kernel>(&step);
-  return kernel == nullptr ? Kernel::Duty::Plain : kernel->duty;
+  return kernel == nullptr ? Kernel::Kind::Plain : kernel->kind;
 }
 
 // Calls visit(array, is_write) for each use.

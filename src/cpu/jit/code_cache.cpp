@@ -56,7 +56,7 @@ std::string own_build_id() {
   return result;
 }
 
-// We run what we find here, so nobody else may have had a hand in it.
+// We execute the code in this directory, so nobody else may be able to write there.
 int open_private_directory(const std::filesystem::path& path) {
   std::error_code ignored;
   std::filesystem::create_directories(path.parent_path(), ignored);
@@ -132,8 +132,8 @@ void CodeCache::store(std::string_view key, std::string_view code) const {
     unlinkat(directory_, draft.c_str(), 0);
   }
 
-  // Listing the directory is slow, and processes share no count. So each block written draws a
-  // lot, and on average the size is checked once for every sixteenth of the limit.
+  // Listing the directory is slow, and processes share no count. So each write decides at
+  // random, and on average the size is checked once for every sixteenth of the limit.
   const uint64_t lots = std::max<int64_t>(max_bytes_ / 16, 1);
   if (llvm::xxh3_64bits(name) % lots < llvm::alignTo(entry.size(), kBlockBytes)) evict_oldest();
 }

@@ -11,12 +11,12 @@
 #include <deque>
 #include <mutex>
 #include <thread>
-#include <unordered_map>
 
 #include "backend/metrics.h"
 #include "cpu/jit/code_cache.h"
 #include "cpu/jit/code_generator.h"
 #include "support/errors.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::cpu {
 namespace {
@@ -139,8 +139,13 @@ class Linker {
 struct LoadedKernel : MachineCode {
   std::shared_ptr<Linker> linker;  // which owns the memory, and may outlive the Jit
   orc::ResourceTrackerSP tracker;
-  uint64_t last_used = 0;
 };
+
+bool unload_if_idle(const std::shared_ptr<LoadedKernel>& kernel) {
+  if (kernel.use_count() > 1) return false;
+  Linker::unload(*kernel->tracker);
+  return true;
+}
 
 std::string symbol_name(const CodeRequest& request) { return "kernel_" + digest(request.key); }
 
@@ -177,9 +182,9 @@ void share_out(size_t items, size_t threads, const std::function<void(size_t, si
 struct Jit::State {
   State(Target chosen, const CacheOptions& options)
       : target(std::move(chosen)),
-        capacity(options.idle_kernels),
         disk(options.directory, target.triple + " " + target.cpu + " " + target.features,
-             options.disk_bytes, options.is_read_only) {}
+             options.disk_bytes, options.is_read_only),
+        kernels({.entries = options.loaded_kernels}, unload_if_idle) {}
 
   // Fills the gaps in `code` from memory, and returns one request for each key that is not there.
   std::vector<const CodeRequest*> look_up(std::span<const CodeRequest> requests,
@@ -189,9 +194,8 @@ struct Jit::State {
     const std::lock_guard lock(locks().tables);
     for (size_t index = 0; index < requests.size(); ++index) {
       if (code[index]) continue;
-      if (const auto found = kernels.find(requests[index].key); found != kernels.end()) {
-        found->second->last_used = ++clock;
-        code[index] = found->second;
+      if (const auto* found = kernels.find(requests[index].key)) {
+        code[index] = *found;
       } else if (seen.insert(requests[index].key).second) {
         missing.push_back(&requests[index]);
       }
@@ -203,7 +207,7 @@ struct Jit::State {
     auto [code, tracker] = linker->link(symbol_name(request), object);
     auto kernel = std::make_shared<LoadedKernel>(LoadedKernel{code, linker, std::move(tracker)});
     const std::lock_guard lock(locks().tables);
-    kernels.emplace(request.key, std::move(kernel));
+    installed.push_back(kernels.insert(request.key, std::move(kernel)));
   }
 
   // Installs those that the disk holds, and leaves the others in `missing`.
@@ -237,31 +241,13 @@ struct Jit::State {
     if (first_time) stop_compiling_at_exit();  // LLVM makes some statics on first use
   }
 
-  // Past the capacity, unloads the least recently used half of the kernels that nobody holds.
-  void evict() {
-    const std::lock_guard lock(locks().tables);
-    if (kernels.size() <= capacity) return;
-    std::vector<decltype(kernels)::iterator> idle;
-    for (auto entry = kernels.begin(); entry != kernels.end(); ++entry) {
-      if (entry->second.use_count() == 1) idle.push_back(entry);
-    }
-    if (idle.size() <= capacity) return;
-    std::ranges::sort(idle, {}, [](auto entry) { return entry->second->last_used; });
-    idle.resize(idle.size() - capacity / 2);
-    for (const auto entry : idle) {
-      Linker::unload(*entry->second->tracker);
-      kernels.erase(entry);
-    }
-    linker->forget_unloaded_names();
-  }
-
   Target target;
-  size_t capacity;
   CodeCache disk;
   std::deque<CodeGenerator> generators;  // one for each compiling thread
   std::shared_ptr<Linker> linker = std::make_shared<Linker>();
-  std::unordered_map<std::string, std::shared_ptr<LoadedKernel>> kernels;
-  uint64_t clock = 0;
+  LruCache<std::string, std::shared_ptr<LoadedKernel>> kernels;
+  std::vector<MachineCodeRef>
+      installed;  // keeps new kernels from eviction until they are handed out
 };
 
 Jit::Jit(Target target, const CacheOptions& options)
@@ -286,7 +272,8 @@ std::vector<MachineCodeRef> Jit::load(std::span<const CodeRequest> requests, int
   state_->read(missing);
   if (!missing.empty()) state_->compile(missing, threads);
   state_->look_up(requests, code);
-  state_->evict();
+  state_->installed.clear();
+  state_->linker->forget_unloaded_names();
   return code;
 }
 

@@ -32,7 +32,7 @@ struct CodeRequest {
 struct CacheOptions {
   std::string directory = settings().cache_directory;  // empty for no cache on disk
   int64_t disk_bytes = settings().cache_bytes;
-  size_t idle_kernels = 4096;  // how many may stay loaded that nobody holds
+  size_t loaded_kernels = 4096;  // beyond this many, those that nobody holds are unloaded
   bool is_read_only = settings().cache_is_read_only;
 };
 

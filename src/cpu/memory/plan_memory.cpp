@@ -19,7 +19,7 @@ struct Lifetime {
 std::vector<Lifetime> find_lifetimes(const Program& program) {
   std::vector<Lifetime> lives(program.arrays.size());
   for (int position = 0; position < std::ssize(program.steps); ++position) {
-    const bool undoes = duty_of(program.steps[position]) == Kernel::Duty::Undo;
+    const bool undoes = kind_of(program.steps[position]) == Kernel::Kind::Undo;
     for_each_use(program.steps[position], [&](ArrayId array, bool is_write) {
       if (undoes && is_write) return;  // it needs the argument's memory, and not its contents
       if (lives[array].first == kNone) lives[array].first = position;
@@ -45,11 +45,11 @@ bool updates_pointwise(const Kernel& kernel, ArrayId from, ArrayId to) {
       is_written |= access.is_write;
     }
   }
-  const auto is_shifted = [&](const Expr& expr) {
+  const auto is_indirect = [&](const Expr& expr) {
     return expr.is_load() && expr.args[0] != kNone && only_user->accesses[expr.value].array == from;
   };
   return is_written && only_user->axes_with(Role::Serial) == 0 && !only_user->overwrites &&
-         std::ranges::none_of(only_user->exprs, is_shifted);
+         std::ranges::none_of(only_user->exprs, is_indirect);
 }
 
 class Aliaser {
@@ -113,15 +113,15 @@ class Aliaser {
   }
 
   void alias(ArrayId from, ArrayId to) {
-    constexpr int kLongestOverlap = 32;  // steps
+    constexpr int kMaxOverlapSteps = 32;  // steps
     const Array& source = program_.arrays[from];
     const int first = lives_[to].first;
     const bool is_available =
         root(from).is_donated
-            ? first >= static_cast<int>(program_.commit_point) || program_.arrays[to].is_journaled
+            ? first >= static_cast<int>(program_.commit_point) || program_.arrays[to].is_undoable
             : source.kind == Array::Kind::Temporary && lives_[from].first < first;
     if (!is_available || is_taken_[from] || source.is_output ||
-        source.bytes != program_.arrays[to].bytes || lives_[from].last - first > kLongestOverlap) {
+        source.bytes != program_.arrays[to].bytes || lives_[from].last - first > kMaxOverlapSteps) {
       return;
     }
     // While both live, `to` may be given copies of `from`, and one pointwise update, after which
@@ -258,7 +258,7 @@ size_t first_write_to_an_argument(const Program& program) {
                                 for_each_use(step, [&](ArrayId id, bool is_write) {
                                   found |= is_write && program.arrays[id].is_donated;
                                 });
-                                return found && duty_of(step) == Kernel::Duty::Plain;
+                                return found && kind_of(step) == Kernel::Kind::Plain;
                               }) -
          program.steps.begin();
 }

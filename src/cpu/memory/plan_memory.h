@@ -6,7 +6,7 @@
 namespace quickmatch::cpu {
 
 // An array takes over the memory of one that dies as it is made, where that is safe; copies that
-// this makes idle are dropped. The remaining temporaries get offsets in one arena.
+// then do nothing are dropped. The remaining temporaries get offsets in one arena.
 void plan_memory(Program& program);
 
 }  // namespace quickmatch::cpu

@@ -38,41 +38,41 @@ std::vector<int32_t> find_sources(const Program& program) {
 
 }  // namespace
 
-void freeze_weights(Program& program, const Machine& machine) {
+void prepack_weights(Program& program, const Machine& machine) {
   int64_t weight_bytes = 0;
   for (const Array& array : program.arrays) weight_bytes += array.is_constant() ? array.bytes : 0;
-  program.may_freeze = weight_bytes <= machine.frozen_bytes;
-  if (!program.may_freeze) return;
+  program.may_prepack = weight_bytes <= machine.prepack_bytes;
+  if (!program.may_prepack) return;
 
   const std::vector<int32_t> sources = find_sources(program);
-  int64_t bytes_left = machine.frozen_bytes;
-  bool has_frozen = false;
-  const auto freeze = [&](ArrayId id, int32_t source) {
+  int64_t bytes_left = machine.prepack_bytes;
+  bool has_prepacked = false;
+  const auto prepack = [&](ArrayId id, int32_t source) {
     Array& array = program.arrays[id];
     if (array.kind != Array::Kind::Temporary) return;
-    array.kind = Array::Kind::Frozen;
+    array.kind = Array::Kind::Prepacked;
     array.index = source;
     bytes_left -= array.bytes;
-    has_frozen = true;
+    has_prepacked = true;
   };
-  const auto is_frozen = [&](const Step& step) { return program.is_freezing(step); };
+  const auto is_prepack = [&](const Step& step) { return program.is_prepack_step(step); };
 
   for (const Step& step : llvm::reverse(program.steps)) {
     const auto* kernel = std::get_if<Kernel>(&step);
     if (kernel == nullptr) continue;
     const Nest& nest = kernel->stages[0];
-    if (is_frozen(step)) {
+    if (is_prepack(step)) {
       const int32_t source = program.arrays[nest.output().array].index;
-      for_each_use(nest, [&](ArrayId id, bool /*is_write*/) { freeze(id, source); });
+      for_each_use(nest, [&](ArrayId id, bool /*is_write*/) { prepack(id, source); });
       continue;
     }
-    const Product product = find_product(nest, unit_axis(nest.output()));
-    if (product.panel == kNone || product.broadcast == kNone) continue;
-    const ArrayId panel = nest.accesses[product.panel].array;
+    const Matmul matmul = match_matmul(nest, unit_axis(nest.output()));
+    if (matmul.panel == kNone || matmul.broadcast == kNone) continue;
+    const ArrayId panel = nest.accesses[matmul.panel].array;
     if (sources[panel] >= 0 && program.arrays[panel].bytes <= bytes_left)
-      freeze(panel, sources[panel]);
+      prepack(panel, sources[panel]);
   }
-  if (has_frozen) std::ranges::stable_partition(program.steps, is_frozen);
+  if (has_prepacked) std::ranges::stable_partition(program.steps, is_prepack);
 }
 
 }  // namespace quickmatch::cpu

@@ -1,4 +1,4 @@
-// Finds the work on weights that need not be done again while they stay the same.
+// Moves the preparation of weights out of the steady state, so that it runs once for each weight.
 #pragma once
 
 #include "cpu/ir/program.h"
@@ -6,8 +6,9 @@
 
 namespace quickmatch::cpu {
 
-// Where a product's panel operand is computed, element by element, from one argument that is not
-// overwritten (a cast, a Winograd transform), makes it Frozen and moves its kernels to the front.
-void freeze_weights(Program& program, const Machine& machine);
+// Where a matmul's panel operand is computed, element by element, from one argument that is not
+// overwritten (a cast, a Winograd transform), marks it Prepacked and moves its kernels to the
+// front.
+void prepack_weights(Program& program, const Machine& machine);
 
 }  // namespace quickmatch::cpu

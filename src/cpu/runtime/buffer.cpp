@@ -10,17 +10,17 @@
 namespace quickmatch::cpu {
 namespace {
 
-constexpr size_t kMostFrozenOfOneBuffer = 64;  // a transposed convolution packs each phase apart
+constexpr size_t kMaxPackedFormsPerBuffer = 64;  // a transposed convolution packs each phase apart
 
-std::atomic<int64_t> frozen_bytes = 0;
+std::atomic<int64_t> prepacked_bytes = 0;
 
 }  // namespace
 
-int64_t frozen_budget() { return physical_memory_bytes() / 4; }
+int64_t prepack_budget() { return physical_memory_bytes() / 4; }
 
 void copy_bytes(void* destination, const void* source, int64_t bytes, const ThreadPool& pool) {
-  constexpr int64_t kLeastShare = int64_t{128} << 10;
-  const auto threads = static_cast<int>(std::min<int64_t>(bytes / kLeastShare, pool.size()));
+  constexpr int64_t kMinShare = int64_t{128} << 10;
+  const auto threads = static_cast<int>(std::min<int64_t>(bytes / kMinShare, pool.size()));
   if (threads <= 1) {
     if (bytes > 0) std::memcpy(destination, source, bytes);
     return;
@@ -34,7 +34,7 @@ void copy_bytes(void* destination, const void* source, int64_t bytes, const Thre
 }
 
 HostBuffer::~HostBuffer() {
-  for (const Frozen& frozen : frozen_) frozen_bytes -= frozen.bytes;
+  if (packed_) prepacked_bytes -= packed_->weight();
 }
 
 void HostBuffer::download(int64_t offset, int64_t bytes, void* destination) const {
@@ -43,26 +43,21 @@ void HostBuffer::download(int64_t offset, int64_t bytes, void* destination) cons
   copy_bytes(destination, static_cast<const char*>(memory_.get()) + offset, bytes, *pool_);
 }
 
-HostMemory HostBuffer::find_frozen(const std::string& recipe) {
+HostMemory HostBuffer::find_packed(const std::string& key) {
   const std::scoped_lock lock(mutex_);
-  const auto found = std::ranges::find(frozen_, recipe, &Frozen::recipe);
-  return found == frozen_.end() ? nullptr : found->memory;
+  const HostMemory* found = packed_ ? packed_->find(key) : nullptr;
+  return found == nullptr ? nullptr : *found;
 }
 
-void HostBuffer::keep_frozen(const std::string& recipe, HostMemory memory, int64_t bytes) {
+void HostBuffer::keep_packed(const std::string& key, HostMemory memory, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  int64_t held = bytes;
-  for (const Frozen& frozen : frozen_) held += frozen.bytes;
-  // A buffer that is read in ever new ways, such as slices of a table, forgets the oldest.
-  while (!frozen_.empty() &&
-         (frozen_.size() == kMostFrozenOfOneBuffer || held > 8 * size_ + (1 << 20))) {
-    held -= frozen_.front().bytes;
-    frozen_bytes -= frozen_.front().bytes;
-    frozen_.erase(frozen_.begin());
-  }
-  if (frozen_bytes + bytes > frozen_budget()) return;
-  frozen_bytes += bytes;
-  frozen_.push_back({recipe, std::move(memory), bytes});
+  if (prepacked_bytes + bytes > prepack_budget()) return;
+  // The limits are for a buffer that is read in ever new ways, such as slices of a table.
+  const CacheLimits limits{.entries = kMaxPackedFormsPerBuffer, .weight = 8 * size_ + (1 << 20)};
+  if (!packed_) packed_ = std::make_unique<LruCache<std::string, HostMemory>>(limits);
+  const int64_t before = packed_->weight();
+  packed_->insert(key, std::move(memory), bytes);
+  prepacked_bytes += packed_->weight() - before;
 }
 
 }  // namespace quickmatch::cpu

@@ -1,18 +1,17 @@
-// The CPU back end's buffers.
+// The CPU backend's buffers.
 #pragma once
 
 #include <mutex>
 #include <string>
-#include <vector>
 
-#include "cpu/backend.h"
+#include "backend/backend.h"
+#include "cpu/runtime/thread_pool.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::cpu {
 
-using PoolRef = std::shared_ptr<const ThreadPool>;
-
-// How much memory all frozen arrays may hold together.
-int64_t frozen_budget();
+// How much memory all prepacked arrays may hold together.
+int64_t prepack_budget();
 
 // Large copies are shared out among the pool's threads.
 void copy_bytes(void* destination, const void* source, int64_t bytes, const ThreadPool& pool);
@@ -30,23 +29,17 @@ class HostBuffer final : public Buffer {
   void download(int64_t offset, int64_t bytes, void* destination) const override;
   const HostMemory& memory() const { return memory_; }
 
-  // What was derived from these bytes by `recipe`, or null.
-  HostMemory find_frozen(const std::string& recipe);
-  // Keeps it if the budget allows.
-  void keep_frozen(const std::string& recipe, HostMemory memory, int64_t bytes);
+  // The prepacked form of these bytes that has this key, or null.
+  HostMemory find_packed(const std::string& key);
+  // Caches a prepacked form, if the budget allows.
+  void keep_packed(const std::string& key, HostMemory memory, int64_t bytes);
 
  private:
-  struct Frozen {
-    std::string recipe;
-    HostMemory memory;
-    int64_t bytes;
-  };
-
   HostMemory memory_;
   int64_t size_;
   PoolRef pool_;
   std::mutex mutex_;
-  std::vector<Frozen> frozen_;
+  std::unique_ptr<LruCache<std::string, HostMemory>> packed_;  // most buffers have none
 };
 
 }  // namespace quickmatch::cpu

@@ -25,7 +25,7 @@ constexpr double kCyclesBetweenPolls = 3e7;
 struct Task {
   std::variant<Launch, HostStep> work;
   llvm::SmallVector<ArrayId, 1> releases;  // host results that nothing later reads
-  bool is_journaled = false;
+  bool is_undoable = false;
   // As a KernelObserver takes them.
   ShortVector<int32_t, 4> origins;
   ShortVector<int32_t, 4> producers;
@@ -64,7 +64,8 @@ std::vector<MachineCodeRef> load_code(const Program& program, Jit& jit, const Ta
 
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(const Program& program, std::vector<MachineCodeRef> code, PoolRef pool)
+  CpuExecutable(const Program& program, std::vector<MachineCodeRef> code, const Tuning& tuning,
+                PoolRef pool)
       : outputs_(program.outputs),
         arrays_(program.arrays),
         arena_bytes_(program.arena_bytes),
@@ -73,9 +74,9 @@ class CpuExecutable final : public Executable {
     std::span<const MachineCodeRef> next_code = code_;
     std::vector<int> last_use(arrays_.size(), kNone);
     std::vector<int> last_writer(arrays_.size(), kNone);
-    std::vector<Launch> freezing;
-    freezing.reserve(std::ranges::count_if(
-        program.steps, [&](const Step& step) { return program.is_freezing(step); }));
+    std::vector<Launch> prepacks;
+    prepacks.reserve(std::ranges::count_if(
+        program.steps, [&](const Step& step) { return program.is_prepack_step(step); }));
     tasks_.reserve(program.steps.size());
     for (size_t position = 0; position < program.steps.size(); ++position) {
       const Step& step = program.steps[position];
@@ -83,22 +84,22 @@ class CpuExecutable final : public Executable {
         last_use[id] = static_cast<int>(tasks_.size());
       });
       if (const auto* kernel = std::get_if<Kernel>(&step)) {
-        Launch launch(*kernel, program, next_code);
+        Launch launch(*kernel, program, next_code, tuning);
         workspace_bytes_ =
             std::max(workspace_bytes_, round_up(launch.workspace_bytes() + kReadSlack, 128));
         footprint_ += launch.footprint();
-        if (program.is_freezing(step)) {
-          freezing.push_back(std::move(launch));
-        } else if (kernel->duty == Kernel::Duty::Undo) {
+        if (program.is_prepack_step(step)) {
+          prepacks.push_back(std::move(launch));
+        } else if (kernel->kind == Kernel::Kind::Undo) {
           undoing_.push_back(std::move(launch));
         } else {
-          tasks_.push_back({std::move(launch), {}, kernel->duty == Kernel::Duty::JournaledEdit});
+          tasks_.push_back({std::move(launch), {}, kernel->kind == Kernel::Kind::UndoableEdit});
         }
         next_code = next_code.subspan(kernel->stages.size());
       } else {
         tasks_.push_back({std::get<HostStep>(step)});
       }
-      if (!program.is_freezing(step) && duty_of(step) != Kernel::Duty::Undo) {
+      if (!program.is_prepack_step(step) && kind_of(step) != Kernel::Kind::Undo) {
         describe(tasks_.back(), step, static_cast<int>(tasks_.size()) - 1, last_writer);
       }
       if (position < program.commit_point) commit_point_ = tasks_.size();
@@ -110,7 +111,7 @@ class CpuExecutable final : public Executable {
       if (array.kind != Array::Kind::Scratch && (last_use[id] != kNone || array.is_output))
         used_.push_back(id);
     }
-    freezer_ = Freezer(program, std::move(freezing));
+    prepacker_ = Prepacker(program, std::move(prepacks));
     std::ranges::sort(code_);
     code_.erase(std::ranges::unique(code_).begin(), code_.end());
     code_.shrink_to_fit();
@@ -123,7 +124,7 @@ class CpuExecutable final : public Executable {
                              const RunOptions& options) const override {
     RunState run{arguments, scalars, *pool_, std::max(1, pool_->size())};
     bind(run);
-    freezer_.thaw(run);
+    prepacker_.bind(run);
     // From the commit point on nothing may fail, so the results are wrapped there.
     std::vector<BufferRef> results(outputs_.size());
     double cycles = 0;
@@ -148,7 +149,7 @@ class CpuExecutable final : public Executable {
       if (const auto* launch = std::get_if<Launch>(&task.work)) {
         launch->run(run);
         cycles += launch->cycles();
-        edits += task.is_journaled ? 1 : 0;
+        edits += task.is_undoable ? 1 : 0;
       } else {
         run_on_host(std::get<HostStep>(task.work), run);
         cycles += kCyclesBetweenPolls / 16;
@@ -222,7 +223,7 @@ class CpuExecutable final : public Executable {
   std::vector<ArrayId> outputs_;
   std::vector<Array> arrays_;
   std::vector<ArrayId> used_;
-  Freezer freezer_;
+  Prepacker prepacker_;
   std::vector<Task> tasks_;
   std::vector<Launch> undoing_;
   size_t commit_point_ = 0;
@@ -239,7 +240,7 @@ class CpuExecutable final : public Executable {
 std::shared_ptr<const Executable> make_executable(const Program& program, Jit& jit,
                                                   const Target& target, PoolRef pool) {
   std::vector<MachineCodeRef> code = load_code(program, jit, target, pool->size());
-  return std::make_shared<CpuExecutable>(program, std::move(code), std::move(pool));
+  return std::make_shared<CpuExecutable>(program, std::move(code), target.tuning, std::move(pool));
 }
 
 }  // namespace quickmatch::cpu

@@ -4,15 +4,14 @@
 #include <atomic>
 #include <cstring>
 
-#include "cpu/target/machine.h"
 #include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {
 
-// A thread's share of the tasks. It takes them from the front, which keeps it on the same part of
-// the data from kernel to kernel, and an idle thread takes them from the back.
-class alignas(64) Share {
+// Work stealing. A thread takes its own tasks from the front, which keeps it on the same part of
+// the data from kernel to kernel, and an idle thread steals from the back.
+class alignas(kCacheLine) TaskQueue {
  public:
   void reset(int64_t first, int64_t end) {
     bounds_.store(end << 32 | first, std::memory_order_relaxed);
@@ -36,7 +35,7 @@ class alignas(64) Share {
   std::atomic<int64_t> bounds_;
 };
 
-constexpr int kMostThreads = 256;
+constexpr int kMaxThreads = 256;
 
 }  // namespace
 
@@ -49,8 +48,8 @@ class Launch::Worker {
         frames_(reinterpret_cast<int64_t*>(scratch_ + launch.scratch_bytes_)),
         position_(launch.counts_.size(), 0) {
     std::ranges::copy(launch.frames_, frames_);
-    if (const Lookahead& ahead = launch.lookahead_; ahead.array != kNone) {
-      lookahead_ = reinterpret_cast<intptr_t>(run.addresses[ahead.array]) + ahead.first_byte;
+    if (const Prefetch& ahead = launch.prefetch_; ahead.array != kNone) {
+      prefetch_ = reinterpret_cast<intptr_t>(run.addresses[ahead.array]) + ahead.first_byte;
     }
     for (const auto& [word, array] : launch.bindings_) {
       frames_[word] += reinterpret_cast<intptr_t>(array == kNone ? scratch_ : run.addresses[array]);
@@ -64,26 +63,24 @@ class Launch::Worker {
  private:
   // The points that a stage needs for this tile, some of which may lie outside its axis.
   std::pair<int64_t, int64_t> wanted(const Range& range) const {
-    const auto& [word, axis, extent, overlap] = range;
+    const auto& [word, axis, extent, halo] = range;
     const int64_t last =
         std::min(position_[axis] + launch_.tile_[axis], launch_.extents_[axis]) - 1;
-    return {overlap.scale * position_[axis] - overlap.before,
-            overlap.scale * last + overlap.after + 1};
+    return {halo.scale * position_[axis] - halo.before, halo.scale * last + halo.after + 1};
   }
 
   // An image's side borders stay zero, so only a tile that reaches its top or bottom needs more.
   bool needs_zeros() const {
-    if (!has_started_ || !launch_.overlapping_) return true;
-    const auto [begin, end] = wanted(*launch_.overlapping_);
-    return begin < 0 || end > launch_.overlapping_->extent;
+    if (!has_started_ || !launch_.halo_range_) return true;
+    const auto [begin, end] = wanted(*launch_.halo_range_);
+    return begin < 0 || end > launch_.halo_range_->extent;
   }
 
   void run_tile(int64_t task, int64_t ordinal) {
     const bool is_last_range = ordinal + 1 == launch_.ranges_per_task_;
     int64_t index = task * launch_.ranges_per_task_ + ordinal;
-    const int64_t distance = index * launch_.lookahead_.bytes_per_tile;
-    const int64_t step =
-        distance < launch_.lookahead_bytes_ ? launch_.lookahead_.bytes_per_step : 0;
+    const int64_t distance = index * launch_.prefetch_.bytes_per_tile;
+    const int64_t step = distance < launch_.prefetch_bytes_ ? launch_.prefetch_.bytes_per_step : 0;
     const Dims previous = position_;
     AxisSet moved = 0;
     for (size_t axis = position_.size(); axis-- > 0;) {
@@ -107,8 +104,8 @@ class Launch::Worker {
         frames_[word] -= (position_[axis] - previous[axis]) * stride;
       }
       frames_[stage.frame + FrameLayout::is_last_range()] = is_last_range;
-      frames_[stage.frame + FrameLayout::lookahead_address()] = lookahead_ + distance;
-      frames_[stage.frame + FrameLayout::lookahead_step()] = step;
+      frames_[stage.frame + FrameLayout::prefetch_address()] = prefetch_ + distance;
+      frames_[stage.frame + FrameLayout::prefetch_step()] = step;
       if (!is_empty) stage.code(frames_ + stage.frame);
     }
     has_started_ = true;
@@ -117,23 +114,25 @@ class Launch::Worker {
   const Launch& launch_;
   char* scratch_;
   int64_t* frames_;
-  int64_t lookahead_ = 0;
+  int64_t prefetch_ = 0;
   Dims position_;
   bool has_started_ = false;
 };
 
-Launch::Launch(const Kernel& kernel, const Program& program, std::span<const MachineCodeRef> code)
-    : lookahead_(kernel.lookahead),
+Launch::Launch(const Kernel& kernel, const Program& program, std::span<const MachineCodeRef> code,
+               const Tuning& tuning)
+    : prefetch_(kernel.prefetch),
       extents_(kernel.extents),
       tile_(kernel.tile),
       scratch_bytes_(kernel.scratch_bytes),
-      cycles_(kernel.cycles) {
+      cycles_(kernel.cycles),
+      is_parallel_(kernel.cycles >= tuning.threads.min_parallel_cycles) {
   for (size_t axis = 0; axis < tile_.size(); ++axis) {
     counts_.push_back(divide_up(extents_[axis], tile_[axis]));
     (axis + kernel.sequential_axes < tile_.size() ? tasks_ : ranges_per_task_) *= counts_.back();
   }
-  if (lookahead_.array != kNone) {
-    lookahead_bytes_ = program.arrays[lookahead_.array].bytes - lookahead_.first_byte;
+  if (prefetch_.array != kNone) {
+    prefetch_bytes_ = program.arrays[prefetch_.array].bytes - prefetch_.first_byte;
   }
   for (const ArrayId carry : kernel.zeroed) {
     zeroed_.emplace_back(program.arrays[carry].offset, program.arrays[carry].bytes);
@@ -141,10 +140,8 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
   frames_.reserve(64 * kernel.stages.size());
   bindings_.reserve(6 * kernel.stages.size());
   stages_.reserve(kernel.stages.size());
-  Overlap overlap = kernel.overlap;
-  const auto overlap_of = [&](int grid_axis) {
-    return grid_axis == overlap.grid_axis ? overlap : Overlap();
-  };
+  Halo halo = kernel.halo;
+  const auto halo_of = [&](int grid_axis) { return grid_axis == halo.grid_axis ? halo : Halo(); };
   for (const Nest& nest : kernel.stages) {
     const FrameLayout layout(nest);
     Stage& stage =
@@ -154,8 +151,8 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
       if (nest.axes[axis].tile == kNone) continue;
       stage.grid_axes |= only(nest.axes[axis].tile);
       stage.ranges.push_back({stage.frame + FrameLayout::begin(axis), nest.axes[axis].tile,
-                              nest.axes[axis].extent, overlap_of(nest.axes[axis].tile)});
-      if (nest.axes[axis].tile == overlap.grid_axis) overlapping_ = stage.ranges.back();
+                              nest.axes[axis].extent, halo_of(nest.axes[axis].tile)});
+      if (nest.axes[axis].tile == halo.grid_axis) halo_range_ = stage.ranges.back();
     }
     for (int index = 0; index < std::ssize(nest.accesses); ++index) {
       const Access& access = nest.accesses[index];
@@ -170,28 +167,28 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
         if (nest.axes[axis].tile == kNone || access.strides[axis] == 0) continue;
         stage.rebases.push_back({word, nest.axes[axis].tile,
                                  frames_[stage.frame + layout.stride(index, axis)] *
-                                     overlap_of(nest.axes[axis].tile).scale});
+                                     halo_of(nest.axes[axis].tile).scale});
       }
     }
-    if (!stage.ranges.empty()) overlap = {};
+    if (!stage.ranges.empty()) halo = {};
   }
 }
 
 void Launch::run(const RunState& run) const {
-  const auto threads = static_cast<int>(std::min<int64_t>({run.threads, tasks_, kMostThreads}));
-  if (threads == 1 || cycles_ < kParallelCycles) {
+  const auto threads = static_cast<int>(std::min<int64_t>({run.threads, tasks_, kMaxThreads}));
+  if (threads == 1 || !is_parallel_) {
     Worker worker(*this, run, 0);
     for (int64_t task = 0; task < tasks_; ++task) worker.run_task(task);
     return;
   }
-  std::vector<Share> shares(threads);
+  std::vector<TaskQueue> shares(threads);
   for (int thread = 0; thread < threads; ++thread) {
     shares[thread].reset(tasks_ * thread / threads, tasks_ * (thread + 1) / threads);
   }
   const auto work = [&](int thread) {
     Worker worker(*this, run, thread);
     for (int turn = 0; turn < threads; ++turn) {
-      Share& share = shares[(thread + turn) % threads];
+      TaskQueue& share = shares[(thread + turn) % threads];
       for (int64_t task = share.take(turn == 0); task >= 0; task = share.take(turn == 0)) {
         worker.run_task(task);
       }

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "cpu/backend.h"
 #include "cpu/codegen/frame.h"
 #include "cpu/ir/program.h"
 #include "cpu/jit/jit.h"
@@ -17,7 +16,8 @@ namespace quickmatch::cpu {
 class Launch {
  public:
   // `code` has an entry for each stage, and must outlive this object.
-  Launch(const Kernel& kernel, const Program& program, std::span<const MachineCodeRef> code);
+  Launch(const Kernel& kernel, const Program& program, std::span<const MachineCodeRef> code,
+         const Tuning& tuning);
 
   void run(const RunState& run) const;
 
@@ -30,13 +30,14 @@ class Launch {
     int word;
     ArrayId array;  // or kNone for scratch
   };
-  struct Range {  // an axis that the grid cuts
+  struct Range {  // an axis that the grid tiles
     int word;
     int grid_axis;
     int64_t extent;
-    Overlap overlap;
+    Halo halo;
   };
-  struct Rebase {  // scratch holds a tile at a time, so its origin moves against the tile's
+  struct Rebase {  // scratch holds a tile at a time, so its base address moves back as the tile
+                   // advances
     int word;
     int grid_axis;
     int64_t stride;
@@ -54,9 +55,9 @@ class Launch {
   std::vector<Binding> bindings_;
   std::vector<Stage> stages_;
   llvm::SmallVector<std::pair<int64_t, int64_t>, 1> zeroed_;  // offset and size in the scratch
-  std::optional<Range> overlapping_;
-  Lookahead lookahead_;
-  int64_t lookahead_bytes_ = 0;  // to its array's end, past which pages may be unmapped and slow
+  std::optional<Range> halo_range_;
+  Prefetch prefetch_;
+  int64_t prefetch_bytes_ = 0;  // to its array's end, past which pages may be unmapped and slow
   Dims extents_;
   Dims tile_;
   Dims counts_;
@@ -64,6 +65,7 @@ class Launch {
   int64_t ranges_per_task_ = 1;
   int64_t scratch_bytes_;
   double cycles_;
+  bool is_parallel_;
 };
 
 }  // namespace quickmatch::cpu

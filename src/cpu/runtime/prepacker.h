@@ -1,5 +1,5 @@
-// Frozen arrays at run time: each is made the first time it is missed, and then kept with the
-// buffer that it comes from.
+// Prepacked arrays at run time: each is made on its first use, and then cached with the buffer that
+// it comes from.
 #pragma once
 
 #include <string>
@@ -10,34 +10,34 @@
 
 namespace quickmatch::cpu {
 
-class Freezer {
+class Prepacker {
  public:
-  Freezer() = default;
-  // `launches` are those of the program's first steps, which make all of its Frozen arrays.
-  Freezer(const Program& program, std::vector<Launch> launches);
+  Prepacker() = default;
+  // `launches` are those of the program's first steps, which make all of its Prepacked arrays.
+  Prepacker(const Program& program, std::vector<Launch> launches);
 
-  // Gives the run every Frozen array that the rest of the program reads.
-  void thaw(RunState& run) const;
+  // Gives the run every Prepacked array that the rest of the program reads.
+  void bind(RunState& run) const;
 
  private:
   struct Sized {
     ArrayId id;
     int64_t bytes;
   };
-  struct Recipe {
+  struct PackedForm {
     int32_t argument;
-    // Says all that the kernels do, and nothing of the program around them, so that programs for
-    // other shapes of input find the same array.
+    // Describes the packing kernels fully, and nothing of the program around them, so that programs
+    // for other shapes of input find the same array.
     std::string key;
     llvm::SmallVector<int, 1> launches;
-    llvm::SmallVector<Sized, 1> arrays;  // the first is kept, and the rest lead up to it
+    llvm::SmallVector<Sized, 1> arrays;  // the first is cached, and the rest are intermediates
   };
 
-  static Recipe recipe_of(ArrayId kept, const Program& program,
-                          const std::vector<llvm::SmallVector<int, 1>>& writers);
+  static PackedForm form_of(ArrayId kept, const Program& program,
+                            const std::vector<llvm::SmallVector<int, 1>>& writers);
 
   std::vector<Launch> launches_;
-  std::vector<Recipe> recipes_;
+  std::vector<PackedForm> forms_;
 };
 
 }  // namespace quickmatch::cpu

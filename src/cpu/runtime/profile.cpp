@@ -14,7 +14,7 @@ Profile::Profile(const Program& program, const std::filesystem::path& directory)
   static std::atomic<int> count = 0;
   path_ = directory / join_text("program-", getpid(), "-", count++, ".txt");
   for (const Step& step : program.steps) {
-    if (duty_of(step) != Kernel::Duty::Undo) steps_.push_back(join_text(step));
+    if (kind_of(step) != Kernel::Kind::Undo) steps_.push_back(join_text(step));
   }
   shortest_.resize(steps_.size());
   write();

@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "cpu/schedule/transpose_loads.h"
 #include "cpu/schedule/vectorize.h"
 #include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {
-
-// Steps longer than this skip cache lines, and soon collide in the cache's sets.
-constexpr int64_t kLongStepBytes = 256;
-constexpr int64_t kReuseToRealign = 24;
 
 bool is_only_widened(const Nest& nest, int32_t access) {
   if (!is_half(nest.accesses[access].dtype)) return false;
@@ -35,34 +32,30 @@ int64_t step_bytes(const Nest& nest, const Access& access) {
 
 }  // namespace
 
-llvm::SmallVector<PackRequest, 2> plan_packs(Nest& nest, const Program& program) {
-  llvm::SmallVector<PackRequest, 2> requests;
+PackRequests plan_packs(Nest& nest, const Program& program, const Tuning& tuning) {
+  const Tuning::Packing& packing = tuning.packing;
+  PackRequests requests;
   const int column = nest.vector_axis();
   if (column == kNone || nest.axes_with(Role::Serial) != 0) return requests;
-  const Product product = nest.maps_lanes() ? find_product(nest, column) : Product{};
+  const Matmul matmul = nest.maps_lanes() ? match_matmul(nest, column) : Matmul{};
   for (int32_t index = 0; index < std::ssize(nest.accesses); ++index) {
     const Access& access = nest.accesses[index];
-    const int64_t reuse = reuse_of(nest, access);
-    if (access.array == kNone || access.is_write || reuse < kReuseToPack ||
-        std::ranges::any_of(
-            nest.exprs,
-            [&](const Expr& expr) {
-              return expr.is_load() && expr.value == index && expr.args[0] != kNone;
-            })) {
+    const int64_t reuse = nest.reuse(access);
+    if (access.array == kNone || access.is_write || reuse < packing.min_reuse ||
+        nest.is_indirect(index))
       continue;
-    }
     const int64_t stride = access.strides[column];
-    // What is frozen is a copy already, which its packed form replaces at no cost.
-    const bool is_free = program.arrays[access.array].kind == Array::Kind::Frozen;
-    const bool strays =
-        (is_free || reuse >= kReuseToRealign) && step_bytes(nest, access) >= kLongStepBytes;
+    // A prepacked array is a copy already, which its packed form replaces at no cost.
+    const bool is_free = program.arrays[access.array].kind == Array::Kind::Prepacked;
+    const bool has_long_strides = (is_free || reuse >= packing.min_reuse_if_strided) &&
+                                  step_bytes(nest, access) >= packing.long_stride_bytes;
     if ((stride != 0 && stride != 1) ||
-        (index == product.panel && product.broadcast != kNone && strays)) {
+        (index == matmul.panel && matmul.broadcast != kNone && has_long_strides)) {
       requests.push_back({index, Loop::Vector});
-    } else if (index == product.broadcast && product.rows != 0) {
+    } else if (index == matmul.broadcast && matmul.rows != 0) {
       const int unit = unit_axis(access);
-      if (strays && unit != kNone && nest.axes[unit].loop == Loop::Row &&
-          nest.axes[unit].extent >= 2 * nest.schedule.rows) {
+      if (has_long_strides && unit != kNone && nest.axes[unit].loop == Loop::Row &&
+          nest.axes[unit].extent >= packing.min_row_strips * nest.schedule.rows) {
         for (Axis& axis : nest.axes) {
           if (axis.loop == Loop::Row && &axis != &nest.axes[unit]) axis.loop = Loop::Plain;
         }
@@ -76,9 +69,9 @@ llvm::SmallVector<PackRequest, 2> plan_packs(Nest& nest, const Program& program)
 }
 
 Nest pack(Nest& nest, const PackRequest& request, Program& program, ArrayId array,
-          const Target& target, const Dims* tile) {
+          const Target& target, const Kernel* tiles) {
   const Access source = nest.accesses[request.access];
-  const bool widens = tile != nullptr && is_only_widened(nest, request.access);
+  const bool widens = tiles != nullptr && is_only_widened(nest, request.access);
   int along = kNone;
   for (int axis = 0; axis < nest.rank(); ++axis) {
     if (request.along != Loop::Plain && nest.axes[axis].loop == request.along) along = axis;
@@ -92,8 +85,7 @@ Nest pack(Nest& nest, const PackRequest& request, Program& program, ArrayId arra
       .array = array, .dtype = widens ? DType::F32 : source.dtype, .strides = Dims(nest.rank(), 0)};
   int64_t size = has_panels ? width : 1;
   const auto extent = [&](int axis) {
-    const int grid_axis = nest.axes[axis].tile;
-    return tile != nullptr && grid_axis != kNone ? (*tile)[grid_axis] : nest.axes[axis].extent;
+    return tiles != nullptr ? tiles->tile_extent(nest.axes[axis]) : nest.axes[axis].extent;
   };
   const auto lay = [&](int axis) {
     if (source.strides[axis] == 0 || packed.strides[axis] != 0) return;
@@ -115,7 +107,7 @@ Nest pack(Nest& nest, const PackRequest& request, Program& program, ArrayId arra
   for (int axis = 0; axis < nest.rank(); ++axis) {
     copy.axes.push_back({.extent = source.strides[axis] == 0 ? 1 : nest.axes[axis].extent,
                          .loop = has_panels && axis == along ? Loop::Vector : Loop::Plain,
-                         .tile = tile == nullptr ? int8_t{kNone} : nest.axes[axis].tile});
+                         .tile = tiles == nullptr ? int8_t{kNone} : nest.axes[axis].tile});
   }
   const ExprId loaded = copy.load(source);
   copy.store(packed, widens ? copy.apply(Op::Convert, DType::F32, loaded) : loaded);
@@ -124,8 +116,8 @@ Nest pack(Nest& nest, const PackRequest& request, Program& program, ArrayId arra
     copy.schedule = request.along == Loop::Row
                         ? Schedule{.lanes = width}
                         : Schedule{.lanes = nest.schedule.lanes, .vectors = nest.schedule.vectors};
-    transpose_loads(copy);
-    copy.schedule.looks_ahead = tile != nullptr && copy.schedule.rows == 1;
+    transpose_loads(copy, target.tuning);
+    copy.schedule.prefetches = tiles != nullptr && copy.schedule.rows == 1;
   } else {
     vectorize(copy, program, target);
   }

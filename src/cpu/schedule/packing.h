@@ -11,14 +11,16 @@ struct PackRequest {
   Loop along = Loop::Vector;  // the loop whose steps the copy makes adjacent
 };
 
+using PackRequests = llvm::SmallVector<PackRequest, 2>;
+
 // The loads of a vectorized nest that would repay a copy. It may narrow the nest's Row loop to
 // suit.
-llvm::SmallVector<PackRequest, 2> plan_packs(Nest& nest, const Program& program);
+PackRequests plan_packs(Nest& nest, const Program& program, const Tuning& tuning);
 
 // Points the nest at a packed copy in `array`, whose size it sets, and returns the nest that makes
-// the copy. With `tile`, the sizes of the kernel's tiles, the copy holds one tile's part and half
-// types are widened on the way; without, it holds the whole operand as it is.
+// the copy. With `tiles`, the copy holds the part that one tile of that kernel reads, and half
+// types are widened on the way. Without, it holds the whole operand in its own type.
 Nest pack(Nest& nest, const PackRequest& request, Program& program, ArrayId array,
-          const Target& target, const Dims* tile = nullptr);
+          const Target& target, const Kernel* tiles = nullptr);
 
 }  // namespace quickmatch::cpu

@@ -7,7 +7,7 @@
 namespace quickmatch::cpu {
 
 // Vectorizes and tiles every kernel, packs the operands that repay it, and lays out the scratch.
-// Weights are packed by kernels of their own at the front, whose results are frozen.
+// Weights are prepacked by kernels of their own, which go to the front of the program.
 void schedule(Program& program, const Machine& machine);
 
 }  // namespace quickmatch::cpu

@@ -1,4 +1,4 @@
-// The outer loops of a kernel: its grid, sized for the caches and for sharing among threads.
+// Tiles a kernel of one nest, for the caches and for sharing among threads.
 #pragma once
 
 #include "cpu/ir/program.h"
@@ -7,11 +7,8 @@
 
 namespace quickmatch::cpu {
 
-// Sets the grid and its tiles for a kernel of vectorized nests. `packs` are the copies that the
-// first stage will make tile by tile.
-void choose_tiles(Kernel& kernel, llvm::ArrayRef<PackRequest> packs, const Machine& machine);
-
-// Sets the Lookahead of a tiled kernel, if it is a product that goes through its weights in order.
-void plan_lookahead(Kernel& kernel, const Program& program);
+// Sets the kernel's grid. In a matmul, a block of the panel operand stays in L2 while rows stream
+// past it. Any other nest is split into even shares. `packs` are the copies made tile by tile.
+void tile_nest(Kernel& kernel, llvm::ArrayRef<PackRequest> packs, const Machine& machine);
 
 }  // namespace quickmatch::cpu

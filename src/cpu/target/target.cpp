@@ -3,7 +3,6 @@
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringMap.h>
 #include <llvm/TargetParser/Host.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <vector>
@@ -30,13 +29,8 @@ Target detect_host() {
     features.push_back((feature.second ? "+" : "-") + feature.first().str());
   }
   std::ranges::sort(features);
-  Target target = describe(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(),
-                           llvm::join(features, ","));
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) target.l1_bytes = bytes;
-  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) target.l2_bytes = bytes;
-#endif
-  return target;
+  return describe(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(),
+                  llvm::join(features, ","));
 }
 
 }  // namespace

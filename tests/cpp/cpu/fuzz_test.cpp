@@ -1,4 +1,4 @@
-// The CPU back end against the interpreter, on random programs.
+// The CPU backend against the interpreter, on random programs.
 #include <gtest/gtest.h>
 
 #include <thread>
@@ -21,7 +21,7 @@ cpu::ThreadPool threads(int size) {
 
 void fuzz_backend(uint64_t first_seed, int64_t count, int thread_count, const cpu::Target& target) {
   const std::shared_ptr<Backend> backend = cpu::make_backend(threads(thread_count), target);
-  fuzz(first_seed, count, [&](const Program& program) {
+  fuzz(first_seed, count, [&](const RandomCase& program) {
     Harness harness(*backend, program);
     std::vector<Array> first = harness.run();
     const std::vector<Array> second = harness.run();

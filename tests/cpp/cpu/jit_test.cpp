@@ -50,7 +50,7 @@ class JitTest : public testing::Test {
 
   fs::path directory_ = testing::TempDir() + "quickmatch-jit-" + std::to_string(getpid());
   std::atomic<int> emitted_ = 0;
-  Jit jit_{Target::host(), {.directory = "", .idle_kernels = 8}};
+  Jit jit_{Target::host(), {.directory = "", .loaded_kernels = 8}};
 };
 
 TEST_F(JitTest, CompilesEqualKeysOnceAcrossThreads) {

@@ -132,21 +132,21 @@ TEST_F(CpuPlan, RowsThatAFewSumsGatherAreReadWhereTheyLie) {
 
 TEST_F(CpuPlan, AHugeModelIsNotHeldTwice) {
   const Program program = planned({dot(linear(64), transpose(input({200000, 1536}), 0, 1))});
-  for (const Array& array : program.arrays) EXPECT_NE(array.kind, Array::Kind::Frozen);
+  for (const Array& array : program.arrays) EXPECT_NE(array.kind, Array::Kind::Prepacked);
 }
 
-TEST_F(CpuPlan, AProductTakesItsEpilogueAndFreezesItsWeights) {
+TEST_F(CpuPlan, AMatmulTakesItsEpilogueAndPrepacksItsWeights) {
   const Program program = planned({linear(512)});
   const std::vector<Nest> nests = nests_of(program);
   ASSERT_EQ(nests.size(), 2) << program;
-  EXPECT_EQ(program.arrays[nests[0].output().array].kind, Array::Kind::Frozen);
+  EXPECT_EQ(program.arrays[nests[0].output().array].kind, Array::Kind::Prepacked);
   EXPECT_EQ(nests[1].schedule.rows * nests[1].schedule.vectors, 12);
 }
 
-TEST_F(CpuPlan, WeightsThatAreBeingTrainedAreNotFrozen) {
+TEST_F(CpuPlan, WeightsThatAreBeingTrainedAreNotPrepacked) {
   const Value weight = input({256, 256}, true);
   const Program program = planned({dot(input({64, 256}), transpose(weight, 0, 1)), weight * 0.5});
-  for (const Array& array : program.arrays) EXPECT_NE(array.kind, Array::Kind::Frozen);
+  for (const Array& array : program.arrays) EXPECT_NE(array.kind, Array::Kind::Prepacked);
 }
 
 TEST_F(CpuPlan, AttentionNeverStoresItsScores) {
@@ -165,18 +165,18 @@ TEST_F(CpuPlan, ChannelsStayLastBetweenConvolutions) {
   x = conv(maximum(x * input({128, 1, 1}), 0), input({64, 128, 1, 1}), spec);
   const Program program = planned({sum(x, {2, 3})});
   for (const Nest& nest : nests_of(program)) {
-    if (program.arrays[nest.output().array].kind == Array::Kind::Frozen) continue;
+    if (program.arrays[nest.output().array].kind == Array::Kind::Prepacked) continue;
     EXPECT_TRUE(std::ranges::none_of(nest.accesses, &Access::is_transposed)) << nest;
   }
 }
 
-TEST_F(CpuPlan, AFrozenWinogradFilterIsPackedHoweverFewTheTiles) {
+TEST_F(CpuPlan, AConstantWinogradFilterIsPackedHoweverFewTheTiles) {
   const Value y = conv(input({1, 128, 8, 8}), input({128, 128, 3, 3}), {{1, 1}, {1, 1}, {1, 1}});
   const std::vector<Nest> nests = nests_of(planned({y}));
   const auto product = std::ranges::find_if(nests, &Nest::has_reduction);
   ASSERT_NE(product, nests.end());
   EXPECT_EQ(product->points(), 16 * 16 * 128 * 128);
-  EXPECT_NE(product->accesses[find_product(*product, product->vector_axis()).panel].panel_axis,
+  EXPECT_NE(product->accesses[match_matmul(*product, product->vector_axis()).panel].panel_axis,
             kNone);
 }
 

@@ -8,7 +8,7 @@ std::vector<std::byte> contents(const Buffer& buffer, int64_t offset) {
   return bytes;
 }
 
-Harness::Harness(Backend& backend, const Program& program)
+Harness::Harness(Backend& backend, const RandomCase& program)
     : backend_(backend), program_(program), executable_(backend.compile(program.graph)) {
   const Graph& graph = program.graph;
   is_donated_.resize(program.inputs.arguments.size());

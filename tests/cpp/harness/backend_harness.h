@@ -1,4 +1,4 @@
-// Runs a compiled program, and holds its back end to its promises about the arguments.
+// Runs a compiled program, and holds its backend to its promises about the arguments.
 #pragma once
 
 #include "backend/backend.h"
@@ -8,7 +8,7 @@ namespace quickmatch::testing {
 
 class Harness {
  public:
-  Harness(Backend& backend, const Program& program);
+  Harness(Backend& backend, const RandomCase& program);
 
   std::vector<Array> run();
 
@@ -17,7 +17,7 @@ class Harness {
   void require_intact(bool donated_too) const;
 
   Backend& backend_;
-  const Program& program_;
+  const RandomCase& program_;
   std::shared_ptr<const Executable> executable_;
   std::vector<bool> is_donated_;
   std::vector<Argument> arguments_;

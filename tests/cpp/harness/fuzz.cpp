@@ -26,7 +26,7 @@ int64_t from_environment(const char* name, int64_t otherwise) {
   return text != nullptr ? std::stoll(text) : otherwise;
 }
 
-std::optional<std::string> fault_in(Program program, const Runner& run) {
+std::optional<std::string> fault_in(RandomCase program, const Runner& run) {
   Graph& graph = program.graph;
   program.effects->clear();
   Interpreter values(graph, program.inputs);
@@ -64,23 +64,23 @@ std::optional<std::string> fault_in(Program program, const Runner& run) {
 
 // Programs that are each one step simpler: with an output dropped or moved up to an operand, or
 // with a node replaced by a parameter that has its value.
-std::vector<std::function<void(Program&)>> simplifications(const Graph& graph) {
-  std::vector<std::function<void(Program&)>> steps;
+std::vector<std::function<void(RandomCase&)>> simplifications(const Graph& graph) {
+  std::vector<std::function<void(RandomCase&)>> steps;
   for (int index = 0; index < std::ssize(graph.outputs); ++index) {
     const NodeId id = graph.outputs[index];
     if (graph.outputs.size() > 1) {
-      steps.emplace_back([=](Program& p) { p.graph.outputs = {id}; });
+      steps.emplace_back([=](RandomCase& p) { p.graph.outputs = {id}; });
       steps.emplace_back(
-          [=](Program& p) { p.graph.outputs.erase(p.graph.outputs.begin() + index); });
+          [=](RandomCase& p) { p.graph.outputs.erase(p.graph.outputs.begin() + index); });
     }
     if (graph[id].op == Op::Result) continue;
     for (const NodeId operand : graph[id].operands) {
-      steps.emplace_back([=](Program& p) { p.graph.outputs[index] = operand; });
+      steps.emplace_back([=](RandomCase& p) { p.graph.outputs[index] = operand; });
     }
   }
   for (NodeId id = graph.size(); id-- > 0;) {
     if (graph[id].operands.empty() || has_many_results(graph[id].op)) continue;
-    steps.emplace_back([=](Program& p) {
+    steps.emplace_back([=](RandomCase& p) {
       Interpreter values(p.graph, p.inputs);
       values.catch_up();
       p.graph[id] = {Op::Parameter, values[id].type, {}, {std::ssize(p.inputs.arguments), 0}};
@@ -90,11 +90,11 @@ std::vector<std::function<void(Program&)>> simplifications(const Graph& graph) {
   return steps;
 }
 
-Program shrunk(Program program, const Runner& run) {
+RandomCase shrunk(RandomCase program, const Runner& run) {
   for (bool progressed = true; progressed;) {
     progressed = false;
     for (const auto& step : simplifications(program.graph)) {
-      Program smaller = program;
+      RandomCase smaller = program;
       step(smaller);
       smaller.graph = remove_dead_code(std::move(smaller.graph));
       progressed = fault_in(smaller, run).has_value();
@@ -113,7 +113,7 @@ void fuzz(uint64_t first_seed, int64_t count, const Runner& run) {
   const uint64_t end = first + from_environment("FUZZ_COUNT", count);
   int failures = 0;
   for (uint64_t seed = first; seed < end && failures < kMaxFailures; ++seed) {
-    Program program = random_program(seed);
+    RandomCase program = random_case(seed);
     if (from_environment("FUZZ_TRACE", 0) != 0) {
       std::cerr << "FUZZ_SEED=" << seed << '\n' << print(program.graph);
     }

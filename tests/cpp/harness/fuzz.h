@@ -11,7 +11,7 @@
 namespace quickmatch::testing {
 
 // Gives the program's outputs, or throws as a run would. Any other exception is a failure.
-using Runner = std::function<std::vector<Array>(const Program&)>;
+using Runner = std::function<std::vector<Array>(const RandomCase&)>;
 
 // Fails the current test with each program that `run` gets wrong, made as small as it will go.
 void fuzz(uint64_t first_seed, int64_t count, const Runner& run);

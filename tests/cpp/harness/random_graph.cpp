@@ -37,7 +37,7 @@ class Generator {
       : random_(seed),
         limit_(random_.among<int64_t>({24, 200, 200, 3000, 3000, 3000, 20000, 90000})) {}
 
-  Program run() && {
+  RandomCase run() && {
     pool_.push_back(input({some_dtype(), some_shape()}));
     for (int64_t steps = random_.between(1, limit_ > 3000 ? 10 : 24); steps > 0; --steps) step();
     std::vector<bool> is_used(graph_.size());
@@ -398,7 +398,7 @@ class Generator {
 
   Random random_;
   int64_t limit_;  // on the number of elements in an input
-  Program program_;
+  RandomCase program_;
   Graph& graph_ = program_.graph;
   Interpreter values_{graph_, program_.inputs};
   std::vector<Agreement> agreements_;
@@ -445,6 +445,6 @@ Window Random::part_of(DimsRef shape) {
   return window;
 }
 
-Program random_program(uint64_t seed) { return Generator(seed).run(); }
+RandomCase random_case(uint64_t seed) { return Generator(seed).run(); }
 
 }  // namespace quickmatch::testing

@@ -32,13 +32,13 @@ class Random {
   std::mt19937_64 engine_;
 };
 
-struct Program {
+struct RandomCase {
   Graph graph;
   Inputs inputs;
   // Each host call with effects adds its own number here when it runs.
   std::shared_ptr<std::vector<int64_t>> effects = std::make_shared<std::vector<int64_t>>();
 };
 
-Program random_program(uint64_t seed);
+RandomCase random_case(uint64_t seed);
 
 }  // namespace quickmatch::testing

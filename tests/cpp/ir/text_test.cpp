@@ -37,7 +37,7 @@ return %6, %2, %8
 TEST(Text, RoundTripsRandomProgramsOverEveryPrimitive) {
   std::set<Op> seen = {Op::Assign};  // its ties fall either way, so no random program has it
   for (int seed = 0; seed < 400; ++seed) {
-    const Graph graph = random_program(seed).graph;
+    const Graph graph = random_case(seed).graph;
     const Graph copy = parse(print(graph));
     ASSERT_EQ(copy.outputs, graph.outputs);
     ASSERT_EQ(copy.size(), graph.size());
@@ -57,7 +57,7 @@ TEST(Text, RoundTripsRandomProgramsOverEveryPrimitive) {
 TEST(Text, DamagedTextIsRefusedOrGivesAWellFormedGraph) {
   int refused = 0;
   for (int seed = 0; seed < 60; ++seed) {
-    const std::string text = print(random_program(seed).graph);
+    const std::string text = print(random_case(seed).graph);
     Random random(seed);
     for (int round = 0; round < 100; ++round) {
       const int64_t start = random.between(0, std::ssize(text));

@@ -211,7 +211,7 @@ TEST(Pipeline, NamesThePassThatBreaksAGraph) {
 }
 
 TEST(Pipeline, FuzzingFindsAWrongRewriteAndShrinksItsProgram) {
-  const Runner adds_for_subtracting = [](const Program& program) {
+  const Runner adds_for_subtracting = [](const RandomCase& program) {
     Graph graph = program.graph;
     for (NodeId id = 0; id < graph.size(); ++id) {
       if (graph[id].op == Op::Sub) graph[id].op = Op::Add;
@@ -228,8 +228,9 @@ TEST(Pipeline, FuzzingFindsAWrongRewriteAndShrinksItsProgram) {
 }
 
 TEST(Pipeline, KeepsTheMeaningOfRandomPrograms) {
-  fuzz(0, 600,
-       [](const Program& program) { return interpret(optimize(program.graph), program.inputs); });
+  fuzz(0, 600, [](const RandomCase& program) {
+    return interpret(optimize(program.graph), program.inputs);
+  });
 }
 
 }  // namespace

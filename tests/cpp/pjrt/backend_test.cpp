@@ -65,12 +65,12 @@ class Pjrt : public ::testing::Test {
   }
 
   std::shared_ptr<pjrt::PluginBackend> backend_;
-  Program program_;
+  RandomCase program_;
   Graph& graph_ = program_.graph;
 };
 
 TEST_F(Pjrt, AgreesWithTheInterpreterOnRandomPrograms) {
-  fuzz(6'000'000, 15, [&](const Program& program) { return Harness(*backend_, program).run(); });
+  fuzz(6'000'000, 15, [&](const RandomCase& program) { return Harness(*backend_, program).run(); });
 }
 
 TEST_F(Pjrt, ReadsAndWritesRandomWindows) {

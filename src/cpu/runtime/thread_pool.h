@@ -1,0 +1,20 @@
+// The embedder's thread pool. We start no pool of our own: two would compete for the cores.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+namespace quickmatch::cpu {
+
+struct ThreadPool {
+  std::function<int()> size = [] { return 1; };
+  // Calls work(0) to work(count - 1), in parallel if it can, and returns when all have returned.
+  std::function<void(int count, const std::function<void(int)>& work)> run =
+      [](int count, const std::function<void(int)>& work) {
+        for (int index = 0; index < count; ++index) work(index);
+      };
+};
+
+using PoolRef = std::shared_ptr<const ThreadPool>;
+
+}  // namespace quickmatch::cpu

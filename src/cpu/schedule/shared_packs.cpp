@@ -1,0 +1,65 @@
+#include "cpu/schedule/shared_packs.h"
+
+#include "cpu/schedule/cost_model.h"
+#include "cpu/schedule/loop_order.h"
+#include "cpu/schedule/tile_nest.h"
+
+namespace quickmatch::cpu {
+namespace {
+
+ShortVector<int64_t, 16> key_of(const Nest& copy) {
+  ShortVector<int64_t, 16> key = {copy.accesses[0].array, copy.schedule.columns(),
+                                  copy.vector_axis()};
+  for (const Axis& axis : copy.axes) key.push_back(axis.extent);
+  for (const Access& access : copy.accesses) {
+    key.insert(key.end(), {static_cast<int64_t>(access.dtype), access.offset});
+    key.insert(key.end(), access.strides.begin(), access.strides.end());
+  }
+  return key;
+}
+
+}  // namespace
+
+SharedPacks::SharedPacks(Program& program, const Machine& machine)
+    : program_(program),
+      machine_(machine),
+      prepack_bytes_left_(program.may_prepack ? machine.prepack_bytes : 0),
+      readers_(program.arrays.size(), 0) {
+  for (const Step& step : program.steps) {
+    for_each_use(step, [&](ArrayId array, bool is_write) { readers_[array] += !is_write; });
+  }
+}
+
+bool SharedPacks::share(Nest& nest, const PackRequest& request, std::vector<Step>& steps) {
+  const Tuning& tuning = machine_.tuning();
+  const Access& access = nest.accesses[request.access];
+  const ArrayId source_id = access.array;
+  const Array source = program_.arrays[source_id];
+  if ((source.kind != Array::Kind::Argument && !source.is_constant()) ||
+      request.along != Loop::Vector ||
+      nest.points(access.axes()) * size_of(access.dtype) > source.bytes) {
+    return false;
+  }
+  const bool prepacks = source.is_constant() && source.bytes <= prepack_bytes_left_;
+  const bool runs_first = program_.arrays[nest.output().array].kind == Array::Kind::Prepacked;
+  if (!prepacks && (runs_first || readers_[source_id] < tuning.packing.min_kernels_to_share)) {
+    return false;
+  }
+
+  const ArrayId array = program_.add(
+      {.kind = prepacks ? Array::Kind::Prepacked : Array::Kind::Temporary, .index = source.index});
+  Kernel kernel;
+  Nest& copy = kernel.stages.emplace_back(pack(nest, request, program_, array, machine_.target));
+  order_loops(copy, tuning);
+  const auto [known, is_new] = copies_.try_emplace(key_of(copy), array);
+  nest.accesses[request.access].array = known->second;
+  if (is_new) {
+    kernel.cycles = 2 * memory_cycles(copy, tuning);  // its shuffles take as long again
+    tile_nest(kernel, {}, machine_);
+    steps.emplace_back(std::move(kernel));
+    if (prepacks) prepack_bytes_left_ -= program_.arrays[array].bytes;
+  }
+  return true;
+}
+
+}  // namespace quickmatch::cpu

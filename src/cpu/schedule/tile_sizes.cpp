@@ -1,0 +1,65 @@
+#include "cpu/schedule/tile_sizes.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/rounding.h"
+
+namespace quickmatch::cpu {
+
+AxisList list_of(const Nest& nest, AxisSet set) {
+  AxisList list;
+  for (int axis = 0; axis < nest.rank(); ++axis) {
+    if (set & only(axis)) list.push_back(axis);
+  }
+  return list;
+}
+
+int64_t part_size(int64_t extent, int64_t limit, int64_t unit, int64_t multiple) {
+  const int64_t parts = round_up(divide_up(extent, std::max(unit, limit / unit * unit)), multiple);
+  return std::min(extent, round_up(divide_up(extent, parts), unit));
+}
+
+void fit_tile(Dims& sizes, DimsRef extents, DimsRef units, const AxisList& axes, int64_t points,
+              int64_t multiple) {
+  int64_t outer = 1;
+  for (const int axis : axes) outer *= extents[axis];
+  bool is_split = false;
+  for (const int axis : llvm::reverse(axes)) {
+    outer /= extents[axis];
+    const int64_t needed = multiple / std::gcd(multiple, outer);
+    if (is_split) {
+      sizes[axis] = std::min(units[axis], extents[axis]);
+    } else if (points >= extents[axis] && (outer > 1 || needed == 1)) {
+      sizes[axis] = extents[axis];
+      points /= extents[axis];
+    } else {
+      sizes[axis] = part_size(extents[axis], points, units[axis], needed);
+      is_split = true;
+    }
+  }
+}
+
+int64_t task_count(double cycles, const Machine& machine) {
+  const Tuning::Threads& tuning = machine.tuning().threads;
+  if (machine.threads == 1 || cycles < tuning.min_parallel_cycles) return 1;
+  const auto rounds = static_cast<int64_t>(cycles / (tuning.task_cycles * machine.threads));
+  return machine.threads * std::clamp<int64_t>(rounds, 1, tuning.max_tasks);
+}
+
+int64_t tile_unit(const Nest& nest, int axis, const Tuning& tuning) {
+  if (nest.axes[axis].loop == Loop::Vector) {
+    const int columns = nest.schedule.columns();
+    return nest.has_reduction() || nest.schedule.rows > 1
+               ? columns
+               : std::lcm(tuning.pointwise.split_multiple, columns);
+  }
+  const AxisSet rows = nest.axes_with(Loop::Row);
+  if (nest.axes[axis].loop != Loop::Row) return 1;
+  if (rows == only(axis)) return nest.schedule.rows;
+  // A transposed load runs on from one Row axis into the next, so the inner ones stay whole.
+  const bool is_inner = (rows & (only(axis) - 1)) != 0;
+  return is_inner && !nest.has_reduction() ? nest.axes[axis].extent : 1;
+}
+
+}  // namespace quickmatch::cpu

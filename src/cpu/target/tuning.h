@@ -1,0 +1,136 @@
+// Every number that the scheduler's heuristics use. A target supplies one value of it, and the plan
+// snapshots in tests/cpp/cpu/plans/ show what a change does to each kind of processor.
+#pragma once
+
+#include <cstdint>
+
+namespace quickmatch::cpu {
+
+struct Tuning {
+  // The cost model that picks the vector axis. Costs are in instructions.
+  struct Costs {
+    double instructions_per_cycle = 2.5;  // sustained by loops that mix loads and arithmetic
+    double bytes_per_cycle = 4;           // that one core streams from memory
+    double loop_entry = 6;                // setting up addresses and mispredicting the exit
+    double horizontal_reduction = 12;     // shuffles and adds from several vectors to one scalar
+    double partial_store = 16;            // a masked or lane-by-lane store of a row's last vector
+    double transposed_load = 4;           // a vector's share of an in-register transpose
+    double cold_pack = 12;                // a vector of weights, packed while waiting for memory
+    double scalar_lane = 2;               // loading and inserting one lane
+    double far_lane_factor = 3;           // when each lane also misses in a cache line of its own
+    double gather_factor = 1.5;           // each lane's index must be extracted first
+    double strided_store_factor = 1.5;    // the vector is spilled, and stored by a scalar loop
+    double tile_saving = 2;               // a register tile reuses both loads of a multiply-add
+    double thin_tile_saving = 1.5;        // a tile of one vector reuses its broadcasts only once
+    double strided_result = 1;            // a matmul whose lanes cross its result's rows
+  } costs;
+
+  // How many registers hold accumulators, and what shape they form.
+  struct RegisterTile {
+    double light_body = 4;       // additions; up to this, a reduction's term needs few registers
+    double light_share = 0.75;   // of the registers, for accumulators; the rest hold operands
+    double heavy_share = 0.375;  // the same where each term has temporaries of its own
+    int max_rows = 8;            // each row's address takes a general-purpose register
+    int vectors = 2;             // with 12 accumulators, 6x2 has the fewest loads for each FMA
+    int wide_vectors = 4;        // and with 24, 6x4; also where there are no rows to reuse a load
+    int wide_accumulators = 24;  // from this many on, the tile is wide
+    int odd_vectors = 3;         // for an odd count of vectors, which two would not divide
+    int odd_accumulators = 12;   // fewer would leave a tile of three vectors too few rows
+    int odd_vectors_below = 12;  // over more vectors than this, one half-empty tile costs little
+
+    // Where the lanes run along the sum, as in a matrix-vector product.
+    int dot_rows = 4;                 // sums that share a load; each is a stream from memory
+    int dot_vectors = 4;              // independent chains, to cover the latency of an addition
+    int64_t min_tiled_dot_rows = 64;  // a shorter axis of the grid is needed to keep threads busy
+    int64_t long_dot = 256;           // terms; rows this long are worth reading as far streams
+  } register_tile;
+
+  // Nests with no reduction.
+  struct Pointwise {
+    int vectors = 2;              // unrolling that hides the loop's overhead
+    int chain_vectors = 4;        // a chain of dependent operations needs more work in flight
+    double min_chain_cost = 16;   // additions; below this, out-of-order execution overlaps enough
+    double max_chain_cost = 64;   // above this, four copies spill and compile slowly
+    int64_t max_short_loop = 4;   // iterations; such a scalar loop is better not innermost
+    int64_t split_multiple = 64;  // elements, so that threads do not share cache lines
+  } pointwise;
+
+  // Loads whose contiguous axis is not the vector axis.
+  struct Transpose {
+    int vectors = 2;          // squares at a time, so that each store fills a cache line
+    double min_fill = 0.5;    // of a square; an emptier one loses to loading lane by lane
+    int64_t run_vectors = 4;  // short axes are flattened until a run has this many vectors
+    int64_t max_run = 5000;   // elements; a flattened loop's table of offsets is on the stack
+    int64_t block = 256;      // elements on each side of a tile, which then fits in L2
+    int64_t min_block = 64;   // rows; fewer would leave the source's cache lines half used
+  } transpose;
+
+  // Copying an operand into the order in which a matmul reads it.
+  struct Packing {
+    int64_t min_reuse = 4;              // reads of each element that repay a transposing copy
+    int64_t min_reuse_if_strided = 24;  // the same for a copy that only shortens the strides
+    int64_t long_stride_bytes = 256;    // such steps skip lines, and collide in the cache's sets
+    int64_t min_row_strips = 2;         // rows are packed only if they fill this many strips
+    int min_kernels_to_share = 6;       // readers, as in a recurrence, that repay one shared copy
+  } packing;
+
+  // Sharing a kernel among threads.
+  struct Threads {
+    double min_parallel_cycles = 12000;  // less work is over before a second thread could help
+    double task_cycles = 48000;          // the least that repays fetching another task
+    int64_t max_tasks = 8;               // for each thread, so that one that lags can be helped
+    int64_t tasks_to_balance = 4;        // for each thread; with this many, any count shares evenly
+  } threads;
+
+  // Splitting a long sum into ranges, for the cache's sake and for accuracy's.
+  struct Sums {
+    int64_t max_terms = 1024;         // in one chain of additions, to stay as accurate as eager
+    int64_t max_matmul_terms = 2048;  // where rows are read in place, carrying sums costs more
+    int64_t two_level_terms = 4096;   // beyond this, two chains of equal length err least
+    double range_fill = 0.75;         // of the limit, so that a sum just over it splits evenly
+    int64_t far_stride_bytes = 1024;  // a sum with such steps reads a new page every few terms
+    int64_t max_streams = 22;         // runs of cache lines that the hardware prefetches at once
+    double partial_sums_l1 = 0.125;   // partial sums for each byte of L1: half of it, in float32
+  } sums;
+
+  // Cache blocking of a matmul.
+  struct Matmul {
+    int64_t few_rows = 256;           // up to this many, it waits for its weights to arrive
+    int64_t min_strips = 2;           // with fewer strips of rows, nothing is reused from cache
+    double block_l2 = 0.5;            // of L2, for a block of weights; rows stream through the rest
+    double streamed_block_l2 = 0.25;  // with few rows, the next block arrives while one is in use
+    int64_t packed_rows_width = 4;    // blocks; rows are packed again for each block of columns
+    int64_t packed_rows_height = 2;   // blocks' worth of packed rows, each read once per panel
+    int64_t min_task_strips = 8;      // of rows in a task, to repay bringing in a block of weights
+    int64_t max_result_depths = 4;    // a wider result leaves the cache, whichever thread wrote it
+    int64_t weight_dominance = 2;     // weights this much larger than the rows are what is shared
+  } matmul;
+
+  // Kernels of several stages.
+  struct Stages {
+    double tile_l2 = 0.125;            // of L2, for what a tile writes; operands need the rest
+    int64_t min_strips = 4;            // of rows in a tile, to repay reading a panel again
+    size_t max_stages = 12;            // more would not keep a useful tile in cache
+    int64_t min_rows_per_thread = 16;  // of a staged matmul, as each thread reads all its weights
+    int64_t small_points = 1 << 15;    // a kernel this small need not share evenly among threads
+    int64_t tiny_points = 1 << 12;     // a producer this small must not force its tiling on others
+    int64_t min_tile_width = 16;       // elements; narrower tiles use only part of a cache line
+    int64_t max_tile_l2 = 8;           // times L2; such a tile still beats a trip to memory
+    int64_t max_halo_terms = 48;       // a deeper producer is not held up by memory
+    int64_t min_lines_per_halo_line = 4;  // which bounds the recomputation at a quarter
+    double halo_l2 = 0.625;               // of L2, for the lines under a sliding window
+  } stages;
+
+  // Software prefetch of weights.
+  struct Prefetch {
+    int64_t min_terms = 64;   // a shorter sum has small weights, and no time to spare
+    int64_t max_strips = 96;  // of rows; beyond this, the wait is small beside the work
+  } prefetch;
+};
+
+// A fraction of a size, rounded down.
+constexpr int64_t share_of(int64_t size, double fraction) {
+  return static_cast<int64_t>(static_cast<double>(size) * fraction);
+}
+
+}  // namespace quickmatch::cpu
