@@ -116,14 +116,14 @@ class Call {
   // The schema's, without out= tensors, generator, layout, device and pin_memory.
   std::vector<Argument> arguments;
   DType default_dtype = DType::F32;
-  // Whether to decline where PyTorch's CPU kernel is faster than the CPU compiler's code. False on
-  // a PJRT plugin, and in strict mode, which asks for compiled code.
-  bool may_fall_back_for_speed = false;
 
   // The element type of the first out= tensor, if any. A lowering that asks must also check it.
   virtual std::optional<DType> out_dtype() = 0;
   // An i64[] that is drawn from the call's generator each time the call is recorded.
   virtual Value random_key() = 0;
+  // False if a matmul of this type and size should fall back, because PyTorch's kernel is faster.
+  virtual bool should_compile_matmul(DType dtype, int64_t rows, int64_t columns,
+                                     int64_t depth) const = 0;
 
   // Overwrites an argument, such as a running mean. `value` has its shape and type.
   void write(const Tensor& target, Value value) { writes.push_back({target.operand, value}); }

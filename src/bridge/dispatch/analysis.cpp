@@ -6,6 +6,7 @@
 #include "bridge/device/backend_selection.h"
 #include "bridge/dispatch/cpu_fallback.h"
 #include "bridge/dispatch/result_strides.h"
+#include "cpu/target/capability.h"
 #include "lazy/mode.h"
 #include "passes/dead_code.h"
 
@@ -36,7 +37,6 @@ class LoweringCall final : public lowering::Call {
 
   LoweringCall(const Arguments& call, Ask ask) : call_(call), ask_(std::move(ask)) {
     default_dtype = to_dtype(c10::get_default_dtype_as_scalartype()).value_or(DType::F32);
-    may_fall_back_for_speed = lazy::mode() != Mode::Strict && !runs_on_plugin();
     for (int index = 0; index < std::ssize(call.values); ++index) {
       if (call.op.parameters[index].is_hidden) continue;
       arguments.push_back(argument(call.values[index], index));
@@ -54,6 +54,13 @@ class LoweringCall final : public lowering::Call {
   Value random_key() override {
     takes_key = true;
     return scalar(graph, std::ssize(call_.scalars), DType::I64);
+  }
+
+  // Strict mode asks for compiled code, whether or not it is the fastest.
+  bool should_compile_matmul(DType dtype, int64_t rows, int64_t columns,
+                             int64_t depth) const override {
+    return !is_half(dtype) || lazy::mode() == Mode::Strict || runs_on_plugin() ||
+           cpu::generates_fastest_product(cpu::Target::host(), dtype, rows, columns, depth);
   }
 
   std::optional<int64_t> answer(const Question& question) override { return ask_(question); }

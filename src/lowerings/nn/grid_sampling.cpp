@@ -77,7 +77,8 @@ class Sampler {
                    grid.shape().back() == rank);
     decline_if_empty(x.shape());
     decline_if_empty(grid.shape());
-    decline_unless(filter >= 0 && filter <= (rank == 2 ? 2 : 1) && border >= 0 && border <= 2);
+    decline_unless(filter >= 0 && filter <= 2 && border >= 0 && border <= 2);
+    decline_unless(rank == 2 || filter != 2, "it interpolates cubically in three dimensions");
     const Options options{static_cast<Filter>(filter), static_cast<Border>(border), align_corners};
     const int64_t count = std::array{2, 1, 4}[filter];
     const int64_t channels = 1 + 2 * rank;

@@ -241,6 +241,7 @@ const Registrar selections([] {
 
   lower("where.self", Strides::Elementwise,
         [](Call& call, Value test, const Tensor& a, const Tensor& b) {
+          decline_unless(test.dtype() == DType::Bool, "its condition is not bool");
           const DType dtype = result_type(call, {a, b});
           decline_unless_out_is(call, dtype);
           return where(test, convert(a, dtype), convert(b, dtype));

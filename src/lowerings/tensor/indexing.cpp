@@ -218,6 +218,7 @@ const Registrar slices([] {
   });
   lower("index_add", [](Value x, int64_t dim, Value index, Value source, Scalar alpha) {
     const Math math(Domain::Any, {x, source});
+    decline_unless(alpha == 1 || x.dtype() != DType::Bool, "it scales bools");
     const Value scaled = alpha == 1 ? source : math.result(math(source) * math(alpha));
     return slice_writer(x, dim, index)(x, scaled, Combiner::Add);
   });

@@ -1,5 +1,4 @@
 // Matrix products, convolutions and distances.
-#include "cpu/target/capability.h"
 #include "lowerings/arithmetic.h"
 #include "lowerings/promotion.h"
 #include "lowerings/shapes.h"
@@ -11,10 +10,8 @@ using enum Domain;
 
 void decline_if_slower(const Call& call, DType dtype, int64_t rows, int64_t columns,
                        int64_t depth) {
-  decline_unless(
-      !is_half(dtype) || !call.may_fall_back_for_speed ||
-          cpu::generates_fastest_product(cpu::Target::host(), dtype, rows, columns, depth),
-      "PyTorch's kernel is faster for this type and size on this processor");
+  decline_unless(call.should_compile_matmul(dtype, rows, columns, depth),
+                 "PyTorch's kernel is faster for this type and size on this processor");
 }
 
 void decline_if_slower(const Call& call, Value a, Value b) {
@@ -47,7 +44,8 @@ void lower_accumulating(std::string_view names, Value (*product)(Value, Value)) 
   lower(names, [=](Call& call, Value x, Value a, Value b, Scalar beta, Scalar alpha) {
     const Math math(Numbers, {x, a, b});
     decline_unless_out_is(call, x.dtype());
-    decline_unless(is_float(x.dtype()) || (!is_float(beta.dtype()) && !is_float(alpha.dtype())));
+    decline_unless(is_float(x.dtype()) || (!is_float(beta.dtype()) && !is_float(alpha.dtype())),
+                   "it scales integers by a float");
     decline_if_slower(call, a, b);
     Value result = product(math(a), math(b));
     const Value addend = broadcast_to(math(x), result.shape());
@@ -85,7 +83,16 @@ ConvSpec conv_spec(Value weight, DimsRef stride, DimsRef padding, DimsRef dilati
           groups};
 }
 
+// With more, a transposed convolution is not the gradient of any convolution.
+void decline_large_output_padding(const ConvSpec& spec, DimsRef output_padding) {
+  const Dims extra = per_dimension(output_padding, spec.stride.size());
+  for (const auto [padding, stride] : llvm::zip(extra, spec.stride)) {
+    decline_unless(padding < stride, "its output padding is not less than its stride");
+  }
+}
+
 Dims transposed_shape(Value x, Value weight, const ConvSpec& spec, DimsRef output_padding) {
+  decline_large_output_padding(spec, output_padding);
   const Dims extra = per_dimension(output_padding, spec.stride.size());
   Dims shape{x.size(0), weight.size(1) * spec.groups};
   for (int dim = 0; dim + 2 < x.rank(); ++dim) {
@@ -123,10 +130,11 @@ const Registrar convolutions([] {
   lower("convolution_backward",
         [](Call& call, Value grad, const Tensor& x, const Tensor& weight, Unused /*bias_sizes*/,
            DimsRef stride, DimsRef padding, DimsRef dilation, bool transposed,
-           Unused /*output_padding*/, int64_t groups, DimsRef wanted) {
+           DimsRef output_padding, int64_t groups, DimsRef wanted) {
           const Math math(Floats, {grad, x, weight});
           const ConvSpec spec = conv_spec(weight, stride, padding, dilation, groups);
           decline_unless(grad.rank() == weight.rank());
+          if (transposed) decline_large_output_padding(spec, output_padding);
           decline_if_slower(call, grad, weight, groups);
           const Value dy = math(grad);
           std::array<Value, 3> grads;

@@ -145,7 +145,8 @@ const Registrar sums_and_products([] {
     return sum(convert(to_bool(x), DType::I64), reduced_dims(x, dims));
   });
   lower("trace", [](Call& call, Value x) {
-    decline_unless(x.rank() == 2 && x.dtype() != DType::Bool && !is_half(x.dtype()));
+    decline_unless(x.rank() == 2 && x.dtype() != DType::Bool);
+    decline_unless(!is_half(x.dtype()), "its lowering does not take 16-bit floats");
     const Value diagonal = view(x, {{std::min(x.size(0), x.size(1))}, {x.size(1) + 1}});
     return Accumulation(call, diagonal, {}).reduced(Combiner::Add, {}, false);
   });
