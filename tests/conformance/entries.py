@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_map_only
 import quickmatch
 
 from .edge_samples import edge_samples
-from .oracle import Place, assert_agrees, raised_by, tensors_in, with_gradients
+from .extra_entries import extra_entries
+from .oracle import Compared, Place, assert_agrees, raised_by, tensors_in, with_gradients
 
 DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"]
 
@@ -104,10 +105,10 @@ def assert_same_error(op, error):
         )
 
     if not matches(raised_by(program, "cpu")):
-        return False
+        return Compared.NOTHING
     actual = raised_by(program, "xla")
     assert matches(actual), f"{actual!r}, not {error.error_type.__name__}({error.error_regex!r})"
-    return True
+    return Compared.EXCEPTION
 
 
 def error_checks(op, _limit):
@@ -180,4 +181,4 @@ def all_entries():
             entries[f"{info.name}/{name}"] = partial(module_checks, info, dtype)
         for info in optim_db:
             entries[f"optim.{info.name}/{name}"] = partial(optimizer_checks, info, dtype)
-    return entries
+    return entries | extra_entries()

@@ -1,5 +1,9 @@
 """Runs one program on the CPU and on the device, and decides whether the answers agree."""
 
+import enum
+import math
+from collections.abc import Callable
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -14,6 +18,15 @@ TOLERANCES = {
 }
 # A result outside those still passes if it is about as close to float64's answer as eager's is.
 ERROR_RATIO = 3
+
+
+class Compared(enum.Enum):
+    """What a check that passed has compared with eager."""
+
+    NOTHING = enum.auto()  # eager refuses a valid sample, or accepts an error input
+    EXCEPTION = enum.auto()
+    METADATA = enum.auto()  # shapes and types: the values are random or uninitialized
+    VALUES = enum.auto()
 
 
 class Place:
@@ -131,13 +144,13 @@ def results_in_float64(program, count):
 
 
 def assert_agrees(program, *, values=True, strides=False, elementwise=False):
-    """Checks `program(place)`. Returns False if eager refuses it, which the device must do too."""
+    """Checks `program(place)`, and says what was compared. If eager raises, so must the device."""
     try:
         expected = tree_leaves(program(Place("cpu")))
     except Exception as refusal:
         actual = raised_by(program, "xla")
         assert type(actual) is type(refusal), f"{actual!r}, not {refusal!r}"
-        return False
+        return Compared.NOTHING
     results = tree_leaves(program(Place("xla")))
     quickmatch.sync()
     assert len(results) == len(expected), f"{len(results)} results, not {len(expected)}"
@@ -155,10 +168,24 @@ def assert_agrees(program, *, values=True, strides=False, elementwise=False):
         try:
             torch.testing.assert_close(actual, eager, equal_nan=True)
         except AssertionError as difference:
-            exact = exact or results_in_float64(program, len(results))
-            if is_as_accurate(actual, eager, exact[index], elementwise):
+            if exact is None and is_random(program):
+                values = False  # the device has its own random stream
                 continue
-            if not is_random(program):
+            exact = exact or results_in_float64(program, len(results))
+            if not is_as_accurate(actual, eager, exact[index], elementwise):
                 raise AssertionError(f"result {index}: {difference}") from None
-            values = False  # the device has a stream of its own
-    return True
+    return Compared.VALUES if values else Compared.METADATA
+
+
+def assert_same_distribution(draw: Callable[[Place], object]) -> Compared:
+    """The two-sample Kolmogorov-Smirnov test, for each tensor of independent draws."""
+    for actual, eager in zip(*(tensors_in(draw(Place(on))) for on in ("xla", "cpu")), strict=True):
+        assert describe(actual) == describe(eager), f"{describe(actual)}, not {describe(eager)}"
+        # Rounding merges the values of a discrete distribution that differ in their last bits.
+        first, second = (x.cpu().double().round(decimals=3).sort().values for x in (actual, eager))
+        points = torch.cat([first, second])
+        ranks = [torch.searchsorted(x, points, right=True) for x in (first, second)]
+        distance = (ranks[0] - ranks[1]).abs().max().item() / len(first)
+        # Two samples of one distribution exceed this about once in 100,000 tries.
+        assert distance < 2.5 * math.sqrt(2 / len(first)), f"the distributions differ by {distance}"
+    return Compared.VALUES

@@ -3,25 +3,118 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
 
-from conformance.oracle import assert_agrees
+from conformance import lists, operator_table, sweep
+from conformance.oracle import assert_agrees, assert_same_distribution
+from support import ROOT
 
 
-def sweep(*arguments):
-    result = subprocess.run(
+def run_sweep(*arguments):
+    return subprocess.run(
         [sys.executable, "-m", "tests.conformance", *arguments],
-        cwd=Path(__file__).parent.parent,
+        cwd=ROOT,
         env={**os.environ, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         check=False,
     )
-    print(result.stdout)
-    assert result.returncode == 0, result.stderr
+
+
+def assert_passed(finished):
+    print(finished.stdout)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+@pytest.fixture(scope="module")
+def quick_run(tmp_path_factory):
+    log = tmp_path_factory.mktemp("conformance") / "log"
+    return run_sweep("--quick", f"--log={log}"), log
+
+
+@pytest.fixture
+def records(quick_run):
+    return sweep.read(quick_run[1])
+
+
+def test_the_quick_checks_agree_with_eager(quick_run):
+    assert_passed(quick_run[0])
+
+
+def test_every_lowering_ran_compiled_and_was_compared(records):
+    untested = operator_table.untested_lowerings(records)
+    assert not untested, "tests/conformance/quick_checks.txt needs a check that passes for each"
+
+
+def test_the_page_of_operators_is_current(records):
+    hint = "run: python -m tests.conformance --update-docs"
+    assert operator_table.PAGE.read_text() == operator_table.page(records), hint
+
+
+def test_nine_in_ten_core_operators_are_compiled(records):
+    groups = operator_table.core_groups(records)
+    assert not groups[operator_table.UNTESTED]
+    computing = sum(len(names) for how, names in groups.items() if how != operator_table.METADATA)
+    assert len(groups[operator_table.FALLBACK]) <= 0.1 * computing
+
+
+def test_a_slice_of_the_entries_agrees_with_eager():
+    assert_passed(run_sweep("--samples=2", "--every=23"))
+
+
+@pytest.mark.slow
+def test_every_entry_agrees_with_eager():
+    assert_passed(run_sweep())
+
+
+def test_each_allowed_fallback_is_of_an_operator_that_can_have_it():
+    lowered = set().union(*operator_table.lowerings().values())
+    known = {name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names()}
+    stale = [
+        (operator, reason)
+        for operator, reason in lists.allowed_fallbacks()
+        if operator not in known or (operator in lowered) == (reason == lists.NO_LOWERING)
+    ]
+    assert not stale
+
+
+def agrees(function):
+    x = torch.tensor([3.0, -1.0, 2.0])
+    return partial(assert_agrees, lambda place: function(place(x)))
+
+
+@pytest.mark.parametrize(
+    ("function", "fallback"),
+    [
+        (torch.lgamma, ("lgamma", lists.NO_LOWERING)),
+        (lambda x: x[x > 0], ("index.Tensor", "it indexes with a mask")),
+    ],
+)
+def test_a_fallback_fails_a_check_unless_it_is_listed_with_its_reason(function, fallback):
+    sweep.run_check(agrees(function), {fallback})
+    with pytest.raises(AssertionError, match="not in allowed_fallbacks"):
+        sweep.run_check(agrees(function), {(fallback[0], "another reason")})
+
+
+def test_an_operator_counts_as_compiled_only_if_its_values_were_compared():
+    def compiled(function):
+        return sweep.run_entry([("call", agrees(function))], set())["compiled"]
+
+    assert compiled(torch.sinh) == ["sinh"]
+    assert compiled(lambda x: x[0].sinh()) == []
+    assert compiled(lambda x: x.sinh() + torch.rand_like(x)) == []
+    assert compiled(lambda x: [x.sinh(), x.cosh()][1]) == ["cosh"]
+
+
+def test_the_comparison_of_distributions_notices_a_wrong_scale():
+    def draw(place):
+        return torch.randn(20_000, device=place.device) * (1.2 if place.device == "xla" else 1)
+
+    with pytest.raises(AssertionError, match="distributions differ"):
+        assert_same_distribution(draw)
 
 
 @pytest.mark.parametrize(
@@ -40,12 +133,3 @@ def test_the_comparison_notices_a_small_fault(fault):
 
     with pytest.raises(AssertionError):
         assert_agrees(program, strides=True)
-
-
-def test_a_slice_of_the_entries_agrees_with_eager():
-    sweep("--samples=2", "--every=11")
-
-
-@pytest.mark.slow
-def test_every_entry_agrees_with_eager():
-    sweep()

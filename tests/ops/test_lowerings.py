@@ -12,7 +12,7 @@ from support import assert_as_eager, count, eager_error
 
 
 @pytest.fixture(autouse=True)
-def without_library_calls():
+def without_fallbacks():
     with quickmatch.mode("strict"):
         yield
 
@@ -117,7 +117,7 @@ def test_halves_accumulate_in_float32():
     assert [ones.sum().item(), (ones @ ones).item(), ones.cumsum(0)[-1].item()] == [4096] * 3
 
 
-def test_ranges_of_one_length_share_a_program():
+def test_ranges_of_one_length_compile_once():
     def window(start):
         return torch.arange(start, start + 5, device="xla").tolist()
 
