@@ -6,8 +6,6 @@
 
 #include "lazy/trace.h"
 
-#include "lazy/trace.h"
-
 namespace quickmatch::lazy {
 
 // The state of one call of a collective. It lasts until its trace has run to the end.
