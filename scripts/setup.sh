@@ -65,7 +65,8 @@ require_programs() {
   done
   [ ${#missing[@]} = 0 ] || fail "${missing[@]}" \
     "there is no apt here, so install a C++20 compiler, CMake, Ninja, LLVM 19 or later with its" \
-    "static libraries, and Python's headers. The tests also need GoogleTest and GoogleMock."
+    "static libraries, and Python's headers. The tests also need GoogleTest, GoogleMock," \
+    "LLD and qemu-user."
 }
 
 set_up_system() {
@@ -74,7 +75,10 @@ set_up_system() {
   local programs=(c++ cmake ninja 'llvm-config|llvm-config-19|llvm-config-20|llvm-config-21')
   case $goal in
     build | demo | bench) ;;
-    test) packages+=(libgtest-dev libgmock-dev) ;;
+    test)
+      packages+=(libgtest-dev libgmock-dev qemu-user)
+      programs+=(ld.lld qemu-aarch64)
+      ;;
     lint)
       packages+=(git libgtest-dev libgmock-dev clang-format-19
         'clang-tidy-22|clang-tidy-21|clang-tidy-20')

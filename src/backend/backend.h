@@ -25,8 +25,8 @@ class Buffer {
  public:
   virtual ~Buffer() = default;
   virtual int64_t size() const = 0;
-  // Where the host can read the bytes, or null if it must use `download`.
-  virtual const void* host_data() const = 0;
+  // The bytes, which nobody may write, or null if the host must use `download`.
+  virtual HostMemory host_memory() const = 0;
   virtual void download(int64_t offset, int64_t bytes, void* destination) const = 0;
 };
 using BufferRef = std::shared_ptr<Buffer>;

@@ -56,6 +56,7 @@ Settings Settings::from_environment() {
   if (const std::string_view mode = variable("QUICKMATCH_MODE"); !mode.empty()) {
     result.mode = parse_mode(mode, "QUICKMATCH_MODE");
   }
+  result.dot_instruction = variable("QUICKMATCH_DOT");
   result.dump_directory = variable("QUICKMATCH_DUMP");
   result.cache_bytes = read_megabytes("QUICKMATCH_CACHE_MB", result.cache_bytes);
   if (result.cache_bytes > 0) result.cache_directory = user_cache_directory();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 namespace quickmatch {
@@ -24,6 +25,8 @@ struct Settings {
   std::filesystem::path cache_directory;  // of machine code; empty for no cache on disk
   int64_t cache_bytes = int64_t{256} << 20;
   bool cache_is_read_only = false;
+  std::string
+      dot_instruction;  // the only one that the CPU backend may use; empty for its own choice
 
   // On a bad value, throws an Error that names the variable and its valid values.
   static Settings from_environment();

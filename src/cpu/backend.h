@@ -9,6 +9,9 @@
 
 namespace quickmatch::cpu {
 
-std::shared_ptr<Backend> make_backend(ThreadPool pool, Target target = Target::host());
+// `warn` is told of a dot instruction that fails its check.
+std::shared_ptr<Backend> make_backend(
+    ThreadPool pool, Target target = Target::host(),
+    std::function<void(const std::string&)> warn = [](const std::string&) {});
 
 }  // namespace quickmatch::cpu

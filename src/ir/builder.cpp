@@ -129,7 +129,9 @@ Value pointwise(Op op, llvm::ArrayRef<Operand> operands) {
     const Dims& own = values.back().node().type.shape;
     if (!own.empty() && own != shape) shape = broadcast_shapes(shape, own);
   }
-  const DType result = is_comparison(op) ? DType::Bool : op == Op::RandomBits ? DType::U32 : dtype;
+  DType result = is_comparison(op) ? DType::Bool : dtype;
+  if (op == Op::RandomBits) result = DType::U32;
+  if (op == Op::DotTerm) result = accumulator_of(dtype);
   return append_pointwise(op, result, shape, values);
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "ir/conv_spec.h"
 #include "ir/graph.h"
 
 namespace quickmatch {
@@ -148,26 +149,18 @@ inline Value sum(Value x, DimsRef dims, bool keep_dims = false) {
 Value scan(Value x, Combiner combiner, int64_t dim);
 Value assign(Value costs);
 
-// Contractions.
+// Contractions. Each result has the accumulator type of its operands.
 Value dot(Value a, Value b);  // ranks of two or more; the batch dimensions broadcast
 
-struct ConvSpec {
-  Dims stride;  // these three have one entry for each spatial dimension
-  Dims padding;
-  Dims dilation;
-  int64_t groups = 1;
-
-  Dims encode() const;  // groups, stride..., padding..., dilation...
-  static ConvSpec decode(DimsRef ints);
-  Dims output_shape(DimsRef input_shape, DimsRef weight_shape) const;
-};
 Value conv(Value x, Value weight, const ConvSpec& spec);
 Value conv_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec);
 Value conv_weight_grad(Value grad, Value x, DimsRef weight_shape, const ConvSpec& spec);
 
 // softmax(scale * query . key + bias) . value. A row that is masked out entirely gives zeros, and
-// a log-sum-exp of zero. The node's operands are the values here that are set, in this order, and
-// its ints are: causal, has bias, the bits of scale, the bits of dropout.
+// a log-sum-exp of zero. The bias and the log-sum-exp have the accumulator type. With
+// half-precision operands, the weights and their gradients may be rounded to that type before they
+// are multiplied. The node's operands are the values here that are set, in this order, and its ints
+// are: causal, has bias, the bits of scale, the bits of dropout.
 struct AttentionInputs {
   Value query;  // [batch, heads, queries, depth]
   Value key;    // [batch, key heads, keys, depth]; neighbouring heads share a key head

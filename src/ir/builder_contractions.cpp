@@ -13,15 +13,16 @@ Value with_batch(Value matrices, Dims batch) {
 }
 
 Value convolution(Op op, Value first, Value second, DimsRef shape, const ConvSpec& spec) {
-  return append(first.graph(),
-                {op, {first.dtype(), Dims(shape)}, {first.id(), second.id()}, spec.encode()});
+  return append(
+      first.graph(),
+      {op, {accumulator_of(first.dtype()), Dims(shape)}, {first.id(), second.id()}, spec.encode()});
 }
 
 Value append_attention(Op op, Values leading, const AttentionInputs& inputs) {
   const Value query = inputs.query;
   require(query.rank() == 4 && inputs.key.rank() == 4 && inputs.value.rank() == 4,
           "attention: the query, the key and the value must have rank 4");
-  Node node{.op = op, .type = {query.dtype(), {}}};
+  Node node{.op = op, .type = {accumulator_of(query.dtype()), {}}};
   for (const Value operand : leading) node.operands.push_back(operand.id());
   node.operands.append({query.id(), inputs.key.id(), inputs.value.id()});
   if (inputs.bias) {
@@ -48,49 +49,8 @@ Value dot(Value a, Value b) {
   a = with_batch(a, shape);
   b = with_batch(b, shape);
   shape.append({a.size(a.rank() - 2), b.size(b.rank() - 1)});
-  return append(a.graph(), {Op::Dot, {a.dtype(), std::move(shape)}, {a.id(), b.id()}});
-}
-
-Dims ConvSpec::encode() const {
-  require(padding.size() == stride.size() && dilation.size() == stride.size(),
-          "conv: the stride, the padding and the dilation must have one length");
-  Dims ints{groups};
-  for (const Dims* part : {&stride, &padding, &dilation}) ints.append(*part);
-  return ints;
-}
-
-ConvSpec ConvSpec::decode(DimsRef ints) {
-  require(ints.size() % 3 == 1, "conv: ", Listed{ints}, " is not a list of its attributes");
-  const size_t rank = ints.size() / 3;
-  return {Dims(ints.slice(1, rank)), Dims(ints.slice(1 + rank, rank)), Dims(ints.take_back(rank)),
-          ints[0]};
-}
-
-Dims ConvSpec::output_shape(DimsRef input_shape, DimsRef weight_shape) const {
-  const size_t rank = stride.size();
-  require(input_shape.size() == rank + 2 && weight_shape.size() == rank + 2 &&
-              padding.size() == rank && dilation.size() == rank,
-          "conv: the input ", Listed{input_shape}, " and the weight ", Listed{weight_shape},
-          " do not have ", rank, " spatial dimensions");
-  require(groups > 0 && weight_shape[0] % groups == 0 && input_shape[1] % groups == 0 &&
-              input_shape[1] / groups == weight_shape[1],
-          "conv: the input ", Listed{input_shape}, " does not fit the weight ",
-          Listed{weight_shape}, " in ", groups, " groups");
-  constexpr int64_t kLimit = int64_t{1} << 31;  // so that nothing below overflows
-  const auto is_positive = [](int64_t value) { return value > 0 && value < kLimit; };
-  Dims shape{input_shape[0], weight_shape[0]};
-  for (size_t dim = 0; dim < rank; ++dim) {
-    const int64_t kernel = weight_shape[dim + 2];
-    require(stride[dim] > 0 && is_positive(dilation[dim]) && is_positive(kernel) &&
-                padding[dim] >= 0 && padding[dim] < kLimit,
-            "conv: the stride, padding, dilation or kernel size of dimension ", dim + 2,
-            " is out of range");
-    const int64_t room = input_shape[dim + 2] + 2 * padding[dim] - dilation[dim] * (kernel - 1) - 1;
-    require(room >= 0, "conv: the weight ", Listed{weight_shape},
-            " is larger than the padded input ", Listed{input_shape});
-    shape.push_back(room / stride[dim] + 1);
-  }
-  return shape;
+  return append(a.graph(),
+                {Op::Dot, {accumulator_of(a.dtype()), std::move(shape)}, {a.id(), b.id()}});
 }
 
 Value conv(Value x, Value weight, const ConvSpec& spec) {

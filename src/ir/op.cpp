@@ -52,6 +52,7 @@ constexpr OpInfo kOps[] = {
     {"mul_add", 3, Floats, false, 1, "", ""},
     {"select", 3, Any, false, 1, "select", "select"},
     {"convert", 1, Any, false, 1, "convert", "convert"},
+    {"dot_term", 2, Factors, false, 1, "", ""},
     {"random_bits", 2, Integers, false, 80, "", ""},
     {"bitcast", 1, Any, false, 0, "bitcast-convert", "bitcast_convert"},
     {"view", 1, Any, false, 0, "", ""},
@@ -62,12 +63,12 @@ constexpr OpInfo kOps[] = {
     {"reduce", 1, Ordered, false, 0, "reduce", "reduce"},
     {"scan", 1, Ordered, false, 0, "reduce-window", "reduce_window"},
     {"assign", 1, Floats, false, 0, "", ""},
-    {"dot", 2, Numbers, false, 0, "dot", "dot_general"},
-    {"conv", 2, Numbers, false, 0, "convolution", "convolution"},
-    {"conv_input_grad", 2, Numbers, false, 0, "", ""},
-    {"conv_weight_grad", 2, Numbers, false, 0, "", ""},
-    {"attention", -1, Floats, false, 0, "", ""},
-    {"attention_grad", -1, Floats, false, 0, "", ""},
+    {"dot", 2, Factors, false, 0, "dot", "dot_general"},
+    {"conv", 2, Factors, false, 0, "convolution", "convolution"},
+    {"conv_input_grad", 2, Factors, false, 0, "", ""},
+    {"conv_weight_grad", 2, Factors, false, 0, "", ""},
+    {"attention", -1, FloatFactors, false, 0, "", ""},
+    {"attention_grad", -1, FloatFactors, false, 0, "", ""},
     {"call", -1, Any, false, 0, "custom-call", "custom_call"},
     {"result", 1, Any, false, 0, "get-tuple-element", ""},
     {"check", 1, Any, false, 0, "", ""},
@@ -92,6 +93,10 @@ bool accepts(Accepts kind, DType dtype) {
       return !is_float(dtype);
     case Integers:
       return is_integer(dtype);
+    case Factors:
+      return dtype != DType::Bool;
+    case FloatFactors:
+      return is_float(dtype);
   }
   return false;
 }

@@ -51,9 +51,12 @@ enum class Op : uint8_t {
   Ne,
   Lt,
   Le,
-  MulAdd,      // a * b + c, rounded once where the processor can.
-  Select,      // (bool condition, if true, if false)
-  Convert,     // As PyTorch's CPU casts do. To bool it is x != 0.
+  MulAdd,   // a * b + c, rounded once where the processor can.
+  Select,   // (bool condition, if true, if false)
+  Convert,  // As PyTorch's CPU casts do. To bool it is x != 0.
+  // (row operand, column operand): one term of a contraction that a backend has taken apart. It is
+  // their product in the accumulator type. Summed by a dot instruction, it may flush denormals.
+  DotTerm,
   RandomBits,  // (i64 key, i64 counter) -> u32: the first word of Threefry-2x32 with 13 rounds.
 
   // Movement.
@@ -77,7 +80,9 @@ enum class Op : uint8_t {
   // it has a NaN or -infinity, or if every choice meets +infinity. Ties may fall either way.
   Assign,
 
-  // Contractions, which stay whole until a backend takes them.
+  // Contractions, which stay whole until a backend takes them. Their operands share a type, except
+  // that u8 may meet i8, and their results have its accumulator type: f32 for the half types, and
+  // i32 for bytes and i16.
   Dot,             // [batch..., m, k] x [batch..., k, n]
   Conv,            // (x [n, c, space...], w [o, c / groups, kernel...]); ints are a ConvSpec.
   ConvInputGrad,   // (dy, w) -> dx, which is also the transposed convolution
@@ -103,6 +108,8 @@ enum class Accepts : uint8_t {
   Floats,   // f32 and f64
   Bits,     // bool and integers
   Integers,
+  Factors,       // all but bool
+  FloatFactors,  // floats, the half types included
 };
 
 struct OpInfo {

@@ -15,7 +15,7 @@ namespace quickmatch {
 using Dims = ShortVector<int64_t, 6>;
 using DimsRef = llvm::ArrayRef<int64_t>;
 
-// F16 and BF16 are storage types: they move, select and convert, but take no arithmetic.
+// F16 and BF16 move, select, convert and enter contractions, but take no other arithmetic.
 enum class DType : uint8_t { Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64 };
 inline constexpr int kDTypeCount = static_cast<int>(DType::F64) + 1;
 
@@ -24,9 +24,28 @@ constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DTy
 constexpr bool is_integer(DType dtype) { return dtype >= DType::U8 && dtype <= DType::I64; }
 constexpr bool is_signed(DType dtype) { return dtype >= DType::I8; }
 
+constexpr bool is_byte(DType dtype) { return dtype == DType::U8 || dtype == DType::I8; }
+
+// The type in which a contraction sums the products of such operands, and which its result has.
+constexpr DType accumulator_of(DType dtype) {
+  if (is_half(dtype)) return DType::F32;
+  return is_byte(dtype) || dtype == DType::I16 ? DType::I32 : dtype;
+}
+
+// How many products of two bytes an i32 can sum without overflow.
+inline constexpr int64_t kMaxByteTerms = INT32_MAX / (255 * 255);
+
 constexpr int64_t size_of(DType dtype) {
   constexpr int64_t kSizes[kDTypeCount] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
   return kSizes[static_cast<int>(dtype)];
+}
+
+// Whether every value of `from` is also one of `to`.
+constexpr bool is_exact_conversion(DType from, DType to) {
+  if (from == DType::Bool) return true;
+  if (size_of(to) <= size_of(from)) return false;
+  if (is_float(to)) return true;
+  return !is_float(from) && (is_signed(to) || !is_signed(from));
 }
 
 // "bool", "u8", "i64", "bf16", "f32" and so on.

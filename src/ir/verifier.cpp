@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ir/builder.h"
+#include "ir/conv_spec.h"
 #include "ir/number.h"
 #include "support/errors.h"
 
@@ -140,11 +140,14 @@ class Rules {
     for (int index = 0; index < count(); ++index) {
       const Type& type = operand(index);
       const bool is_condition = node_.op == Op::Select && index == 0;
-      expect(type.dtype == (is_condition ? DType::Bool : data), "the element types do not fit");
+      expect(type.dtype == (is_condition ? DType::Bool : data) || node_.op == Op::DotTerm,
+             "the element types do not fit");
       expect(type.shape.empty() || shape_.equals(type.shape), "the shapes do not fit");
     }
     if (node_.op == Op::RandomBits) {
       expect(data == DType::I64 && dtype_ == DType::U32, "it takes i64 and gives u32");
+    } else if (node_.op == Op::DotTerm) {
+      factors();
     } else if (node_.op != Op::Convert) {
       expect(dtype_ == (is_comparison(node_.op) ? DType::Bool : data), "wrong result type");
     }
@@ -232,12 +235,19 @@ class Rules {
     expect(is(node_.type, operand(0).dtype, kept), "wrong result type");
   }
 
+  void factors() const {
+    const DType a = operand(0).dtype;
+    const DType b = operand(1).dtype;
+    expect(a == b || (is_byte(a) && is_byte(b)), "the element types differ");
+    expect(dtype_ == accumulator_of(a), "the result must have the accumulator type");
+  }
+
   void dot() const {
     attributes(0);
     const size_t rank = shape_.size();
     const DimsRef a = operand(0).shape;
     const DimsRef b = operand(1).shape;
-    expect(operand(0).dtype == dtype_ && operand(1).dtype == dtype_, "the element types differ");
+    factors();
     expect(rank >= 2 && a.size() == rank && b.size() == rank &&
                a.drop_back() == shape_.drop_back() && b.drop_back(2) == shape_.drop_back(2) &&
                b.back() == shape_.back() && a.back() == b[rank - 2],
@@ -245,7 +255,7 @@ class Rules {
   }
 
   void conv(const Type& input, const Type& weight, const Type& output) const {
-    expect(input.dtype == weight.dtype && input.dtype == output.dtype, "the element types differ");
+    factors();
     expect(ConvSpec::decode(node_.ints).output_shape(input.shape, weight.shape) == output.shape,
            "the shapes do not fit");
   }
@@ -262,6 +272,7 @@ class Rules {
       expect(operand(index).rank() == 4, "the query, the key and the value must have rank 4");
     }
     const DType dtype = operand(first).dtype;
+    const DType wide = accumulator_of(dtype);
     const DimsRef query = operand(first).shape;
     const DimsRef key = operand(first + 1).shape;
     const int64_t value_depth = operand(first + 2).shape[3];
@@ -269,12 +280,12 @@ class Rules {
                is(operand(first + 2), dtype, {query[0], key[1], key[2], value_depth}) &&
                (key[1] == 0 ? query[1] == 0 : query[1] % key[1] == 0),
            "the query, the key and the value do not fit");
-    expect(ints(1) == 0 || is(operand(first + 3), dtype, {query[0], query[1], query[2], key[2]}),
+    expect(ints(1) == 0 || is(operand(first + 3), wide, {query[0], query[1], query[2], key[2]}),
            "the bias does not fit");
     expect(dropout == 0 || is(operand(count() - 1), DType::I64, {}), "the seed must be i64[]");
     if (first == 0) return;
     expect(is(operand(0), dtype, {query[0], query[1], query[2], value_depth}) &&
-               operand(1) == operand(0) && is(operand(2), dtype, query.drop_back()),
+               operand(1) == operand(0) && is(operand(2), wide, query.drop_back()),
            "the gradient or the forward results do not fit");
   }
 
@@ -305,11 +316,11 @@ class Rules {
       const auto& results = graph_.host_call(source.ints[0])->results;
       fits = index < results.size() && results[index].type == node_.type;
     } else if (source.op == Op::AttentionGrad) {
-      fits = index < 3 && input(3 + ints(0)) == node_.type;
+      fits = index < 3 && is(node_.type, accumulator_of(input(0).dtype), input(3 + ints(0)).shape);
     } else {
       Dims shape(DimsRef(input(0).shape).drop_back());
       if (index == 0) shape.push_back(input(2).shape[3]);
-      fits = index < 2 && is(node_.type, input(0).dtype, shape);
+      fits = index < 2 && is(node_.type, accumulator_of(input(0).dtype), shape);
     }
     expect(fits, "the operand has no such result");
   }

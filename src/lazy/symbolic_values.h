@@ -25,7 +25,7 @@ class Placeholder final : public Buffer {
   explicit Placeholder(Footprint footprint) : footprint(std::move(footprint)) {}
 
   int64_t size() const override { return footprint.bytes; }
-  const void* host_data() const override { return nullptr; }
+  HostMemory host_memory() const override { return nullptr; }
   void download(int64_t offset, int64_t bytes, void* destination) const override;
 
   Footprint footprint;

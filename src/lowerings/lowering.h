@@ -121,9 +121,9 @@ class Call {
   virtual std::optional<DType> out_dtype() = 0;
   // An i64[] that is drawn from the call's generator each time the call is recorded.
   virtual Value random_key() = 0;
-  // False if a matmul of this type and size should fall back, because PyTorch's kernel is faster.
-  virtual bool should_compile_matmul(DType dtype, int64_t rows, int64_t columns,
-                                     int64_t depth) const = 0;
+  // PyTorch's CPU kernels pack int4 weights in blocks of columns as wide as four of their vectors.
+  // This is that width, or zero where their layout is not known.
+  virtual int64_t int4_block_columns() const = 0;
 
   // Overwrites an argument, such as a running mean. `value` has its shape and type.
   void write(const Tensor& target, Value value) { writes.push_back({target.operand, value}); }

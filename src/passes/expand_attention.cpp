@@ -71,7 +71,7 @@ bool is_empty(const AttentionInputs& inputs) {
 }
 
 Value zeros(Value like, DimsRef shape) {
-  return full(like.graph(), {like.dtype(), Dims(shape)}, 0);
+  return full(like.graph(), {accumulator_of(like.dtype()), Dims(shape)}, 0);
 }
 
 // weights^T . x, summed over the heads of each group as well as over the queries.
@@ -123,7 +123,8 @@ AttentionGrads expand_grad(const AttentionStyle& style, Value grad, const Attent
             zeros(grad, inputs.value.shape())};
   }
   const int64_t rows = style.block_rows(inputs, true);
-  const Value expected = sum(grad * forward.output, {3});
+  const DType wide = accumulator_of(grad.dtype());
+  const Value expected = sum(convert(grad, wide) * convert(forward.output, wide), {3});
   AttentionGrads grads;
   std::vector<Value> query_grads;
   // The last block comes first, as it sees the most keys.

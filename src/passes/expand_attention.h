@@ -11,14 +11,15 @@ namespace quickmatch {
 struct AttentionStyle {
   // As `dot`, on [batch, key heads, rows, columns] or on [batch, key heads, heads of a group, rows,
   // columns], where b has one head for its whole group. `is_result` is false for scores.
-  Value (*multiply)(Value a, Value b, bool is_result);
+  // Where b has a half type, a may have its accumulator type, and may be rounded to the half type.
+  std::function<Value(Value a, Value b, bool is_result)> multiply;
   // How many queries to take at a time. A causal block has only the keys that it can see.
   int64_t (*block_rows)(const AttentionInputs& inputs, bool is_gradient);
 };
 
 class AttentionExpander {
  public:
-  explicit AttentionExpander(AttentionStyle style) : style_(style) {}
+  explicit AttentionExpander(AttentionStyle style) : style_(std::move(style)) {}
 
   // A rule for `rewrite` on `source`. It leaves the nodes that it replaces behind, dead.
   Value expand(Graph& target, const Node& node, const Graph& source, NodeId id);

@@ -33,7 +33,7 @@ Graph optimize(Graph graph) {
   return graph;
 }
 
-void run_pass(std::string_view name, Graph (*pass)(Graph), Graph& graph) {
+void run_pass(std::string_view name, const std::function<Graph(Graph)>& pass, Graph& graph) {
   graph = pass(std::move(graph));
   if (!verifies.load(std::memory_order_relaxed)) return;
   try {

@@ -12,7 +12,7 @@ Graph optimize(Graph graph);
 
 // Runs `pass` on `graph`. With verification on, a malformed result is an InternalError that names
 // the pass.
-void run_pass(std::string_view name, Graph (*pass)(Graph), Graph& graph);
+void run_pass(std::string_view name, const std::function<Graph(Graph)>& pass, Graph& graph);
 
 // Verification is on in Debug builds, and the tests turn it on in any build.
 void set_pass_verification(bool on);

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "ir/number.h"
+#include "passes/bounds.h"
 #include "passes/fold_constants.h"
 #include "passes/forward_reads.h"
 #include "passes/rewrite.h"
@@ -21,6 +22,7 @@ struct Match {
   Graph& graph;
   const Node& node;
   ReadForwarder& reads;
+  BoundsAnalysis& bounds;
   Value a, b, c;
 
   DType dtype() const { return node.type.dtype; }
@@ -43,13 +45,6 @@ bool is_all_ones(Value x) {
   return x.op() == Op::Constant && x.node().ints[0] == wrap_to(x.dtype(), -1);
 }
 
-bool is_exact_conversion(DType from, DType to) {
-  if (from == DType::Bool) return true;
-  if (size_of(to) <= size_of(from)) return false;
-  if (is_float(to)) return true;
-  return !is_float(from) && (is_signed(to) || !is_signed(from));
-}
-
 Value undo_widening(const Match& s) {
   const Value x = inside(Op::Convert, s.a);
   return when(x && x.dtype() == s.dtype() && is_exact_conversion(x.dtype(), s.a.dtype()), x);
@@ -62,6 +57,38 @@ Value multiply_by_reciprocal(const Match& s) {
   int exponent = 0;
   const bool is_power_of_two = std::abs(std::frexp(divisor, &exponent)) == 0.5;
   return is_power_of_two && std::abs(exponent) < 126 ? s.a * (1 / divisor) : Value();
+}
+
+// a < b, or a <= b, where the ranges of two integers decide it. This removes the check of an index
+// that cannot be out of range.
+Value compare_bounds(const Match& s) {
+  const std::optional<Bounds> a = s.bounds.of(s.a);
+  const std::optional<Bounds> b = a ? s.bounds.of(s.b) : a;
+  if (!b) return {};
+  const bool is_strict = s.node.op == Op::Lt;
+  if (is_strict ? a->max < b->min : a->max <= b->min) return constant(s.graph, DType::Bool, 1);
+  return when(is_strict ? a->min >= b->max : a->min > b->max, s.zero());
+}
+
+// The bytes that x, or the array that x views, was converted from.
+Value bytes_behind(Value x) {
+  if (x.op() == Op::View) {
+    const Value bytes = inside(Op::Convert, x.operand(0));
+    return bytes && is_byte(bytes.dtype()) ? view(bytes, x.node().window(x.shape())) : Value();
+  }
+  const Value bytes = inside(Op::Convert, x);
+  return when(bytes && is_byte(bytes.dtype()), bytes);
+}
+
+// A matmul of widened bytes is exact in i32, as long as its sums cannot overflow.
+Value multiply_bytes(const Match& s) {
+  const bool is_exact =
+      s.dtype() == DType::I32 ||
+      ((s.dtype() == DType::F32 || s.dtype() == DType::I64) && s.a.shape().back() <= kMaxByteTerms);
+  if (!is_exact || is_byte(s.a.dtype())) return {};
+  const Value a = bytes_behind(s.a);
+  const Value b = a ? bytes_behind(s.b) : a;
+  return b ? convert(dot(a, b), s.dtype()) : Value();
 }
 
 Value merge_bitcasts(const Match& s) {
@@ -192,6 +219,8 @@ constexpr Rule kRules[] = {
     {Op::Xor, [](S s) { return when(is(s.b, 0), s.a); }},
     {Op::Shl, [](S s) { return when(is(s.b, 0), s.a); }},
     {Op::Shr, [](S s) { return when(is(s.b, 0), s.a); }},
+    {Op::Lt, compare_bounds},
+    {Op::Le, compare_bounds},
     {Op::Select, [](S s) { return when(is(s.a, 1) || s.b.same_as(s.c), s.b); }},
     {Op::Select, [](S s) { return when(is(s.a, 0), s.c); }},
     {Op::Convert, [](S s) { return when(s.a.dtype() == s.dtype(), s.a); }},
@@ -208,6 +237,7 @@ constexpr Rule kRules[] = {
     {Op::Reduce, reduce_trivially},
     {Op::Scan, [](S s) { return when(s.a.size(s.node.ints[1]) == 1, s.a); }},
     {Op::Dot, sum_of_no_products},
+    {Op::Dot, multiply_bytes},
     {Op::Conv, sum_of_no_products},
     {Op::Conv, drop_padding_taps},
     {Op::ConvInputGrad, sum_of_no_products},
@@ -258,7 +288,7 @@ class Simplifier {
     const auto operand = [&](size_t index) {
       return index < node.operands.size() ? Value(graph, node.operands[index]) : Value();
     };
-    Match match{graph, node, reads_, operand(0), operand(1), operand(2)};
+    Match match{graph, node, reads_, bounds_, operand(0), operand(1), operand(2)};
     if (node.type.elements() == 0 && !has_many_results(node.op)) {
       return node.op == Op::View && match.a.op() == Op::Constant ? Value() : match.zero();
     }
@@ -274,6 +304,7 @@ class Simplifier {
   }
 
   ReadForwarder reads_;
+  BoundsAnalysis bounds_;
 };
 
 }  // namespace

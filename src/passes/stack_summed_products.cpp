@@ -1,5 +1,7 @@
 #include "passes/stack_summed_products.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include <vector>
 
 #include "passes/dead_code.h"
@@ -68,6 +70,12 @@ Graph stack_summed_products(Graph graph) {
     std::vector<Value> lefts;
     std::vector<Value> rights;
     collect({target, target.add(node)}, lefts, rights);
+    // Terms whose factors have different narrow types meet in the accumulator type.
+    const auto differs = [&](Value factor) { return factor.dtype() != lefts[0].dtype(); };
+    if (llvm::any_of(llvm::concat<Value>(lefts, rights), differs)) {
+      for (Value& factor : llvm::concat<Value>(lefts, rights))
+        factor = convert(factor, node.type.dtype);
+    }
     return dot(concat(lefts, 1), concat(rights, 0));
   }));
 }

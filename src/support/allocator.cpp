@@ -111,6 +111,13 @@ class BlockCache {
     cached_bytes_ += block.size;
   }
 
+  void release() {
+    const std::scoped_lock lock(mutex_);
+    trim(0);
+    peak_bytes_ = peak_at_release_ = live_bytes_;
+    release_freed_heap();
+  }
+
  private:
   void trim(int64_t limit) {
     while (cached_bytes_ > limit) {
@@ -133,6 +140,8 @@ class BlockCache {
 };
 
 }  // namespace
+
+void release_cached_memory() { BlockCache::instance().release(); }
 
 int64_t physical_memory_bytes() {
   static const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);

@@ -8,6 +8,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import torch
+
 from . import lists, operator_table, sweep
 from .entries import all_entries
 from .known_differences import is_known
@@ -52,7 +54,7 @@ def report(records: list[sweep.Record]) -> bool:
 
 
 def report_unused(allowed: sweep.Fallbacks, records: list[sweep.Record]) -> None:
-    """This is no failure, since which matmuls fall back depends on the processor."""
+    """This is no failure, since some fallbacks depend on the processor."""
     seen = {tuple(each) for record in records for each in record.get("fallbacks", [])}
     for operator, reason in sorted(allowed - seen):
         print(f"allowed_fallbacks.txt lists a fallback that did not happen: {operator} [{reason}]")
@@ -76,6 +78,9 @@ def parse_options() -> argparse.Namespace:
 def main() -> int:
     options = parse_options()
     warnings.simplefilter("ignore")
+    # A forked worker would wait for ever for OpenMP threads that this process had started.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     entries = all_entries()
     if options.quick or options.update_docs:
         chosen = {
@@ -92,7 +97,8 @@ def main() -> int:
         log = options.log or Path(scratch, "log")
         log.touch()
         passed = {name for name, record in sweep.read(log).items() if record["status"] == "passed"}
-        sweep.run({name: chosen[name] for name in names if name not in passed}, allowed, log)
+        remaining = {name: chosen[name] for name in names if name not in passed}
+        sweep.run(remaining, allowed, log, threads)
         logged = sweep.read(log)
     records = {name: logged[name] for name in names}
 

@@ -96,6 +96,13 @@ def overload_calls() -> dict[str, Arguments]:
     settings |= {"eps": 1e-3, "amsgrad": True, "maximize": False}
     for name in ("_fused_adam_", "_fused_adamw_"):
         calls[f"{name}.tensor_lr"] = (*state, settings)
+    rows = torch.arange(1.0, 193).sin().view(3, 64)
+    codes = (torch.arange(80 * 64).square() % 251).view(80, 64)
+    scales = torch.arange(1.0, 321).cos().view(2, 80, 2) / 50
+    calls["_int_mm"] = (codes[:3].to(torch.int8), codes.to(torch.int8).T)
+    calls["_weight_int8pack_mm"] = (rows, codes.to(torch.int8), scales[0, :, 0].contiguous())
+    nibbles = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int() % 16, 1)
+    calls["_weight_int4pack_mm_for_cpu"] = (rows, nibbles, 32, scales)
     return calls
 
 

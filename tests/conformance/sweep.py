@@ -83,7 +83,7 @@ def work(entries: dict[str, Checks], allowed: Fallbacks, log: Path) -> None:
         append(log, name, **record)
 
 
-def run(entries: dict[str, Checks], allowed: Fallbacks, log: Path) -> None:
+def run(entries: dict[str, Checks], allowed: Fallbacks, log: Path, threads: int) -> None:
     """Works in a forked child, and starts another after an entry that kills it."""
     for name in entries:
         append(log, name, status="pending")
@@ -96,6 +96,7 @@ def run(entries: dict[str, Checks], allowed: Fallbacks, log: Path) -> None:
             return
         if (child := os.fork()) == 0:
             try:
+                torch.set_num_threads(threads)
                 work(remaining, allowed, log)
             finally:
                 os._exit(0)

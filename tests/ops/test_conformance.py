@@ -10,6 +10,7 @@ import torch
 
 from conformance import lists, operator_table, sweep
 from conformance.oracle import assert_agrees, assert_same_distribution
+from quickmatch import _C
 from support import ROOT
 
 
@@ -133,3 +134,16 @@ def test_the_comparison_notices_a_small_fault(fault):
 
     with pytest.raises(AssertionError):
         assert_agrees(program, strides=True)
+
+
+# Matmuls, convolutions and attention, in the types that a dot instruction can take.
+CONTRACTIONS = ["*mm*", "*matmul*", "*linear/*", "*Linear/*", "*conv*", "*Conv*", "*attention*"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", _C.dot_instructions())
+def test_contractions_agree_with_each_dot_instruction_forced(name, monkeypatch):
+    monkeypatch.setenv("QUICKMATCH_DOT", name)
+    types = ["float16"] if "fp16" in name else ["bfloat16"] if "bf" in name else ["int8", "uint8"]
+    patterns = [f"{each.removesuffix('/*')}/{dtype}" for each in CONTRACTIONS for dtype in types]
+    assert_passed(run_sweep(*patterns, "*pack_mm*", "*int_mm*"))

@@ -84,6 +84,31 @@ def test_convolutions(seed):
     assert_accurate(lambda *operands: F.conv2d(*operands, *options), tensors)
 
 
+@pytest.mark.parametrize(
+    ("channels", "width", "kernel", "stride", "dilation"),
+    [
+        (72, 14, 3, 1, 1),
+        (120, 28, 5, 1, 1),
+        (16, 24, 3, 2, 1),
+        (200, 10, 7, 1, 1),
+        (40, 16, 5, 2, 2),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_depthwise_windows_that_share_inputs(channels, width, kernel, stride, dilation, dtype):
+    tensors = [torch.randn(3, channels, 9, width), torch.randn(channels, 1, kernel, kernel)]
+    options = (None, stride, kernel // 2 * dilation, dilation, channels)
+    assert_accurate(lambda x, w: F.conv2d(x, w, *options), [each.to(dtype) for each in tensors])
+
+
+def test_rounding_to_bfloat16_keeps_denormals_and_breaks_ties_to_even():
+    bits = torch.arange(1 << 16, dtype=torch.int32)[:, None] << 16
+    x = (bits | torch.tensor([0, 0x7FFF, 0x8000, 0x8001], dtype=torch.int32)).view(torch.float32)
+    torch.testing.assert_close(
+        x.to("xla").bfloat16().cpu(), x.bfloat16(), rtol=0, atol=0, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize("size", [(1, 14, 14), (3, 7, 9), (1, 2, 63)])
 @pytest.mark.parametrize("padding", [1, 2])
 def test_convolutions_that_winograd_takes(size, padding):

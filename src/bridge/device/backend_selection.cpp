@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "bridge/device/processor.h"
 #include "cpu/backend.h"
 #include "pjrt/backend.h"
 
@@ -45,7 +46,11 @@ void finish_runs() {
 Started start() {
   const pjrt::Selection chosen = selection();
   const std::optional<pjrt::Target> target = chosen.find_plugin();
-  if (!target) return {chosen.device_type(), cpu::make_backend(intra_op_pool()), "Quickmatch"};
+  if (!target) {
+    const auto warn = [](const std::string& message) { TORCH_WARN(message); };
+    return {chosen.device_type(), cpu::make_backend(intra_op_pool(), host_target(), warn),
+            "Quickmatch"};
+  }
   for (const auto& [name, value] : chosen.plugin_variables()) {
     setenv(name.c_str(), value.c_str(), /*replace=*/0);
   }

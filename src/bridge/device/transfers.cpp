@@ -37,8 +37,10 @@ at::Tensor host_tensor(void* data, const Geometry& geometry) {
 c10::Storage host_storage(lazy::Storage& storage) {
   BufferRef buffer = lazy::contents(storage);
   if (!buffer) return at::zeros({storage.bytes}, at::kByte).storage();
-  if (const void* const data = buffer->host_data()) {
-    return borrowed_storage(data, storage.bytes, std::move(buffer));
+  if (HostMemory memory = buffer->host_memory()) {
+    // Holding the buffer too keeps it from being donated.
+    const void* const data = memory.get();
+    return borrowed_storage(data, storage.bytes, std::pair(std::move(buffer), std::move(memory)));
   }
   const at::Tensor copy = at::empty({storage.bytes}, at::kByte);
   download(*buffer, 0, storage.bytes, copy.mutable_data_ptr());

@@ -1,12 +1,11 @@
 #include "bridge/dispatch/analysis.h"
 
+#include <ATen/Version.h>
 #include <c10/util/ScopeExit.h>
 
 #include "backend/metrics.h"
-#include "bridge/device/backend_selection.h"
 #include "bridge/dispatch/cpu_fallback.h"
 #include "bridge/dispatch/result_strides.h"
-#include "cpu/target/capability.h"
 #include "lazy/mode.h"
 #include "passes/dead_code.h"
 
@@ -56,11 +55,9 @@ class LoweringCall final : public lowering::Call {
     return scalar(graph, std::ssize(call_.scalars), DType::I64);
   }
 
-  // Strict mode asks for compiled code, whether or not it is the fastest.
-  bool should_compile_matmul(DType dtype, int64_t rows, int64_t columns,
-                             int64_t depth) const override {
-    return !is_half(dtype) || lazy::mode() == Mode::Strict || runs_on_plugin() ||
-           cpu::generates_fastest_product(cpu::Target::host(), dtype, rows, columns, depth);
+  int64_t int4_block_columns() const override {
+    const std::string capability = at::get_cpu_capability();
+    return capability == "AVX512" ? 64 : capability == "AVX2" ? 32 : 0;
   }
 
   std::optional<int64_t> answer(const Question& question) override { return ask_(question); }

@@ -4,6 +4,7 @@
 
 #include "backend/settings.h"
 #include "bridge/device/backend_selection.h"
+#include "bridge/device/processor.h"
 #include "bridge/python/bindings.h"
 
 namespace quickmatch::bridge {
@@ -18,6 +19,12 @@ void bind_backend(pybind11::module_& module) {
   module.def("backend_description",
              torch::wrap_pybind_function([] { return backend_description(); }));
   module.def("wait_for_backend", torch::wrap_pybind_function(wait_for_backend));
+  module.def("last_level_cache_bytes", last_level_cache_bytes);
+  module.def("dot_instructions", [] {
+    std::vector<std::string_view> names;
+    for (const cpu::DotInstruction& each : cpu::dot_instructions()) names.push_back(each.name);
+    return names;
+  });
   module.def("use_cache", [](const std::string& directory, bool is_read_only) {
     use_cache(directory, is_read_only);
   });

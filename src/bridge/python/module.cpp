@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "bridge/device/processor.h"
 #include "bridge/device/torch_embedder.h"
 #include "bridge/dispatch/operators.h"
 #include "bridge/python/bindings.h"
@@ -25,6 +26,7 @@ auto lowered_operation_names() {
 
 void define(pybind11::module_& module) {
   lazy::mode();  // refuses a bad setting before anything is registered
+  if (!settings().dot_instruction.empty()) host_target();  // likewise
   lazy::set_embedder(torch_embedder());
   register_device();
   register_allocation_kernels();

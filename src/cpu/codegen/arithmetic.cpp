@@ -1,5 +1,8 @@
 #include "cpu/codegen/arithmetic.h"
 
+#include <llvm/Analysis/VectorUtils.h>
+#include <llvm/IR/IntrinsicsX86.h>
+#include "cpu/codegen/control_flow.h"
 #include "cpu/codegen/elementary.h"
 #include "cpu/codegen/lanes.h"
 #include "support/errors.h"
@@ -15,10 +18,11 @@ bool converts_f16(const Target& target) { return !target.is_x86() || target.has(
 
 Lanes bf16_to_f32(Lanes x) { return (x.resized(32) << 16).as_float(); }
 
+// The result is left in the high half, where widening it again takes only a mask.
 Lanes f32_to_bf16(Lanes x) {
   const Lanes bits = x.as_integer();
   const Lanes rounded = bits + (bits.shifted_right_with_zeros(16) & 1) + 0x7fff;
-  return where(x.is_nan(), 0x7fc0, rounded.shifted_right_with_zeros(16)).resized(16);
+  return where(x.is_nan(), 0x7fc00000, rounded).shifted_right_with_zeros(16).resized(16);
 }
 
 constexpr int kF16Rebias = (127 - 15) << 23;
@@ -230,6 +234,37 @@ llvm::Type* register_type(llvm::LLVMContext& context, DType dtype) {
   if (dtype == DType::F32) return llvm::Type::getFloatTy(context);
   if (dtype == DType::F64) return llvm::Type::getDoubleTy(context);
   return llvm::Type::getIntNTy(context, dtype == DType::Bool ? 1 : 8 * size_of(dtype));
+}
+
+llvm::Value* emit_packed_bf16(llvm::IRBuilder<>& builder, const Target& target,
+                              llvm::Value* floats) {
+  constexpr unsigned kLanes = 16;
+  constexpr int kDenormal = 0x20;  // as vfpclassps spells it
+  const auto* type = llvm::dyn_cast<llvm::FixedVectorType>(floats->getType());
+  const auto exact = [&] { return f32_to_bf16({builder, target, floats}).value(); };
+  if (!target.has("avx512bf16") || type == nullptr || type->getNumElements() % (2 * kLanes) != 0) {
+    return exact();
+  }
+  llvm::SmallVector<llvm::Value*, 2> parts;
+  llvm::Value* denormals = builder.getInt16(0);
+  for (unsigned first = 0; first < type->getNumElements(); first += 2 * kLanes) {
+    std::array<llvm::Value*, 2> pair{};
+    for (const unsigned half : {0, 1}) {
+      pair[half] = builder.CreateShuffleVector(
+          floats, llvm::createSequentialMask(first + half * kLanes, kLanes, 0));
+      llvm::Value* found = builder.CreateIntrinsic(intrinsic::x86_avx512_fpclass_ps_512, {},
+                                                   {pair[half], builder.getInt32(kDenormal)});
+      denormals = builder.CreateOr(builder.CreateBitCast(found, builder.getInt16Ty()), denormals);
+    }
+    parts.push_back(
+        builder.CreateBitCast(builder.CreateIntrinsic(intrinsic::x86_avx512bf16_cvtne2ps2bf16_512,
+                                                      {}, {pair[1], pair[0]}),
+                              llvm::FixedVectorType::get(builder.getInt16Ty(), 2 * kLanes)));
+  }
+  // The instruction takes a denormal for zero, and eager does not.
+  Carried result = {parts.size() == 1 ? parts[0] : llvm::concatenateVectors(builder, parts)};
+  emit_if(builder, builder.CreateIsNotNull(denormals), result, [&] { result[0] = exact(); }, true);
+  return result[0];
 }
 
 llvm::Value* emit_pointwise(llvm::IRBuilder<>& builder, const Target& target, Op op, DType from,

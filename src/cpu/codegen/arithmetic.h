@@ -18,4 +18,8 @@ llvm::Type* register_type(llvm::LLVMContext& context, DType dtype);
 llvm::Value* emit_pointwise(llvm::IRBuilder<>& builder, const Target& target, Op op, DType from,
                             DType to, llvm::ArrayRef<llvm::Value*> operands);
 
+// Rounds floats to bfloat16 as Convert does, but faster if the result is only stored.
+llvm::Value* emit_packed_bf16(llvm::IRBuilder<>& builder, const Target& target,
+                              llvm::Value* floats);
+
 }  // namespace quickmatch::cpu

@@ -3,6 +3,7 @@
 
 #include <llvm/ADT/STLFunctionalExtras.h>
 #include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/MDBuilder.h>
 
 namespace quickmatch::cpu {
 
@@ -62,12 +63,14 @@ inline void emit_loop(llvm::IRBuilder<>& builder, llvm::Value* begin, llvm::Valu
 
 // if (condition) body(), where the body updates `carried`.
 inline void emit_if(llvm::IRBuilder<>& builder, llvm::Value* condition, Carried& carried,
-                    llvm::function_ref<void()> body) {
+                    llvm::function_ref<void()> body, bool is_rare = false) {
   const Carried initial = carried;
   llvm::BasicBlock* before = builder.GetInsertBlock();
   llvm::BasicBlock* inside = new_block(builder);
   llvm::BasicBlock* after = new_block(builder);
-  builder.CreateCondBr(condition, inside, after);
+  builder.CreateCondBr(
+      condition, inside, after,
+      is_rare ? llvm::MDBuilder(builder.getContext()).createUnlikelyBranchWeights() : nullptr);
   builder.SetInsertPoint(inside);
   body();
   inside = builder.GetInsertBlock();

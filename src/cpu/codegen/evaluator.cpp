@@ -3,9 +3,12 @@
 #include <llvm/Analysis/VectorUtils.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "cpu/codegen/arithmetic.h"
 #include "cpu/codegen/control_flow.h"
+#include "cpu/codegen/shuffles.h"
+#include "cpu/codegen/words.h"
 #include "support/errors.h"
 
 namespace quickmatch::cpu {
@@ -41,16 +44,19 @@ Scope Evaluator::entry_scope() {
   Scope scope;
   scope.lanes = nest_.schedule.lanes;
   for (int access = 0; access < std::ssize(nest_.accesses); ++access) {
-    scope.addresses.push_back(
-        {builder_.CreateIntToPtr(word(layout_.address(access)), builder_.getPtrTy())});
+    Value* address =
+        is_fixed_address(nest_, nest_.accesses[access]) ? number(0) : word(layout_.address(access));
+    scope.addresses.push_back({builder_.CreateIntToPtr(address, builder_.getPtrTy())});
   }
+  scope.field_offsets.resize(nest_.accesses.size());
   int ordinal = 0;
   for (ExprId id = 0; id < std::ssize(nest_.exprs); ++id) {
     const Expr& expr = nest_.exprs[id];
     if (expr.kind != Expr::Kind::Constant) continue;
     define(scope, id, {},
-           is_fixed_constant(expr) ? literal(expr.dtype, expr.value)
-                                   : from_word(expr.dtype, word(layout_.constant(ordinal++))));
+           is_fixed_constant(nest_, expr)
+               ? literal(expr.dtype, expr.value)
+               : from_word(expr.dtype, word(layout_.constant(ordinal++))));
   }
   return scope;
 }
@@ -72,9 +78,8 @@ Value* Evaluator::from_word(DType dtype, Value* bits) {
 
 Value* Evaluator::stride(int access, int axis) {
   const Access& own = nest_.accesses[access];
-  return is_fixed_stride(nest_, own, axis)
-             ? builder_.getInt64(own.strides[axis] * address_unit(own))
-             : word(layout_.stride(access, axis));
+  return is_fixed_stride(nest_, own, axis) ? builder_.getInt64(own.bytes(own.strides[axis]))
+                                           : word(layout_.stride(access, axis));
 }
 
 Value* Evaluator::moved(Value* address, int access, int axis, Value* coordinate) {
@@ -92,12 +97,27 @@ void Evaluator::advance(Scope& scope, int axis, Value* coordinate) {
   }
 }
 
+Scope Evaluator::unrolled(Scope scope, int axis, int coordinate) {
+  scope.bound |= only(axis);
+  for (int access = 0; access < std::ssize(nest_.accesses); ++access) {
+    const Access& own = nest_.accesses[access];
+    if (own.fields > 1) {
+      scope.field_offsets[access] += own.strides[axis] * coordinate;
+    } else if (coordinate > 0) {
+      for (Value*& address : scope.addresses[access])
+        address = moved(address, access, axis, number(coordinate));
+    }
+  }
+  return scope;
+}
+
 void Evaluator::advance_lanes(Scope& scope, Value* lanes) {
   scope.live = builder_.CreateSub(scope.live, lanes);
+  scope.masks_loads = true;
   for (int access = 0; access < std::ssize(nest_.accesses); ++access) {
     if (nest_.accesses[access].strides[vector_axis_] == 0) continue;
     Value*& address = scope.addresses[access].front();
-    address = builder_.CreatePtrAdd(address, builder_.CreateMul(lanes, lane_stride(access)));
+    address = column_address(address, access, lanes);
   }
 }
 
@@ -145,11 +165,22 @@ Value* Evaluator::apply(Op op, DType dtype, llvm::ArrayRef<Value*> operands) {
   return emit_pointwise(builder_, target_, op, dtype, dtype, operands);
 }
 
+Value* Evaluator::convert(Value* value, DType from, DType to) {
+  return emit_pointwise(builder_, target_, Op::Convert, from, to, {value});
+}
+
 Value* Evaluator::compute(Scope& scope, ExprId id, Cell cell) {
   const Expr& expr = nest_.exprs[id];
   if (expr.kind == Expr::Kind::Index) return iota(scope, expr, cell);
   if (expr.is_load()) return load(scope, expr, cell);
   invariant(expr.kind == Expr::Kind::Apply, "a reduction is read before its loops have run");
+  if (expr.op == Op::Select && (varies_[expr.args[0]] & ~nest_.unrolled_axes()) == 0) {
+    if (auto* known = llvm::dyn_cast<llvm::ConstantInt>(evaluate(scope, expr.args[0], cell))) {
+      const ExprId chosen = expr.args[known->isZero() ? 2 : 1];
+      return (varies_[id] & vector_set_) ? evaluate_vector(scope, chosen, cell)
+                                         : evaluate(scope, chosen, cell);
+    }
+  }
   llvm::SmallVector<Value*, 3> operands;
   DType from = expr.dtype;
   for (const ExprId arg : expr.args) {
@@ -162,23 +193,73 @@ Value* Evaluator::compute(Scope& scope, ExprId id, Cell cell) {
   return emit_pointwise(builder_, target_, expr.op, from, expr.dtype, operands);
 }
 
-Value* Evaluator::row_address(const Scope& scope, int access, int row) const {
+Value* Evaluator::evaluate_word(Scope& scope, ExprId id, Cell cell) {
+  const int64_t key = memo_key(id, cell) | int64_t{1} << 48;
+  if (Value* known = scope.values.lookup(key)) return known;
+  const int axis = std::countr_zero(nest_.axes_with(Loop::Word));
+  const auto terms = static_cast<int>(nest_.axes[axis].extent);
+  const Expr* source = &nest_.exprs[id];
+  if (source->kind == Expr::Kind::Apply && source->op == Op::Convert && is_integer(source->dtype)) {
+    const Expr& narrow = nest_.exprs[source->args[0]];
+    if (is_exact_conversion(narrow.dtype, source->dtype)) source = &narrow;
+  }
+  // Where the terms lie evenly spaced in a word of memory, they are all extracted at once.
+  if (source->is_load() && !source->is_indirect()) {
+    const Access& access = nest_.accesses[source->value];
+    const bool is_whole_word =
+        access.fields > 1 || (!(access.axes() & vector_set_) && access.bits() * terms == kWordBits);
+    if (is_whole_word && access.strides[axis] * access.bits() * terms == kWordBits) {
+      const Lanes word(builder_, target_, read(scope, *source, cell, builder_.getInt32Ty()));
+      const Field field{static_cast<int>(scope.field_offsets[source->value] % access.fields),
+                        access.bits(), is_signed(access.dtype)};
+      return scope.values[key] = extract_fields(word, field, kWordBits / terms).value();
+    }
+  }
+  std::optional<Lanes> word;
+  for (int term = 0; term < terms; ++term) {
+    Scope inner = unrolled(scope, axis, term);
+    word = insert_field(word, {builder_, target_, evaluate(inner, id, cell)},
+                        {term, kWordBits / terms});
+  }
+  return scope.values[key] = word->value();
+}
+
+Value* Evaluator::row_address(const Scope& scope, int access, int row) {
   const auto& rows = scope.addresses[access];
-  return rows[rows.size() == 1 ? 0 : row];
+  Value* address = rows[rows.size() == 1 ? 0 : row];
+  const int64_t words = scope.field_offsets[access] / nest_.accesses[access].fields;
+  return words == 0 ? address : builder_.CreateConstGEP1_64(builder_.getInt32Ty(), address, words);
 }
 
 bool Evaluator::is_contiguous(int access) const {
   const Access& own = nest_.accesses[access];
-  return own.panel_axis == vector_axis_ || own.strides[vector_axis_] == 1;
+  return own.panel_axis == vector_axis_ || (own.fields == 1 && own.strides[vector_axis_] == 1);
+}
+
+bool Evaluator::has_masks(llvm::Type* element) const {
+  return target_.has("avx512bw") || (target_.has("avx2") && element->getScalarSizeInBits() >= 32);
 }
 
 Value* Evaluator::lane_stride(int access) {
-  return is_contiguous(access) ? builder_.getInt64(address_unit(nest_.accesses[access]))
-                               : stride(access, vector_axis_);
+  const Access& own = nest_.accesses[access];
+  return is_contiguous(access) ? number(own.bytes(own.fields)) : stride(access, vector_axis_);
+}
+
+Value* Evaluator::column_address(Value* row_address, int access, Value* column) {
+  const Access& own = nest_.accesses[access];
+  if (own.panel_axis == vector_axis_ && own.panel_width < nest_.schedule.columns()) {
+    Value* within = builder_.CreateURem(column, number(own.panel_width));
+    row_address = moved(row_address, access, vector_axis_, builder_.CreateSub(column, within));
+    column = within;
+  }
+  return builder_.CreatePtrAdd(row_address, builder_.CreateMul(column, lane_stride(access)));
 }
 
 Value* Evaluator::lane_address(const Scope& scope, Value* row_address, int access, int lane) {
-  if (lane == 0 || nest_.accesses[access].strides[vector_axis_] == 0) return row_address;
+  // The vectors that pad a panel have no live lane at all.
+  if ((lane == 0 && !scope.masks_loads) || nest_.accesses[access].strides[vector_axis_] == 0) {
+    return row_address;
+  }
   Value* position = builder_.getInt64(lane);
   if (scope.live != nullptr) {
     position = min(position, builder_.CreateSub(scope.live, builder_.getInt64(1)));
@@ -201,10 +282,10 @@ Value* Evaluator::iota(const Scope& scope, const Expr& expr, Cell cell) {
                             builder_.CreateMul(llvm::ConstantVector::get(lanes), step));
 }
 
-Value* Evaluator::live_lanes(const Scope& scope) {
-  Value* count = builder_.CreateTrunc(scope.live, builder_.getInt32Ty());
-  return builder_.CreateICmpSLT(builder_.CreateStepVector(memory_type(DType::I32, scope.lanes)),
-                                builder_.CreateVectorSplat(scope.lanes, count));
+Value* Evaluator::live_lanes(Value* count, int lanes) {
+  count = builder_.CreateTrunc(count, builder_.getInt32Ty());
+  return builder_.CreateICmpSLT(builder_.CreateStepVector(memory_type(DType::I32, lanes)),
+                                builder_.CreateVectorSplat(lanes, count));
 }
 
 llvm::Type* Evaluator::memory_type(DType dtype, int lanes) {
@@ -227,34 +308,62 @@ llvm::AllocaInst* Evaluator::stack_slots(llvm::Type* type, int count) {
 }
 
 Value* Evaluator::load(Scope& scope, const Expr& expr, Cell cell) {
+  const Access& access = nest_.accesses[expr.value];
+  if (access.fields == 1) {
+    return from_memory(read(scope, expr, cell, memory_type(expr.dtype, 1)), expr.dtype);
+  }
+  const Lanes word(builder_, target_, read(scope, expr, cell, builder_.getInt32Ty()));
+  const Field field{static_cast<int>(scope.field_offsets[expr.value] % access.fields),
+                    access.bits(), is_signed(expr.dtype)};
+  return extract_fields(word, field, kWordBits).resized(8 * size_of(expr.dtype)).value();
+}
+
+// One `element` for each lane, or just one if the lanes would all be the same.
+Value* Evaluator::read(Scope& scope, const Expr& expr, Cell cell, llvm::Type* element) {
   const auto access = static_cast<int>(expr.value);
-  llvm::Type* element = memory_type(expr.dtype, 1);
-  const auto read = [&](llvm::Type* type, Value* address) {
+  const Access& own = nest_.accesses[access];
+  const auto read_at = [&](Value* address, int lanes) {
+    llvm::Type* type = lanes == 1 ? element : llvm::FixedVectorType::get(element, lanes);
     return builder_.CreateAlignedLoad(type, address, llvm::Align(1));
   };
   Value* address = row_address(scope, access, cell.row);
-  Value* indirect = expr.args[0] == kNone ? nullptr : evaluate(scope, expr.args[0], cell);
+  Value* indirect = expr.is_indirect() ? evaluate(scope, expr.args[0], cell) : nullptr;
   if (indirect != nullptr && !indirect->getType()->isVectorTy()) {
     address = builder_.CreateGEP(element, address, std::exchange(indirect, nullptr));
   }
-  if (indirect == nullptr && !(nest_.accesses[access].axes() & vector_set_)) {
-    return from_memory(read(element, address), expr.dtype);
-  }
-  llvm::Type* type = memory_type(expr.dtype, scope.lanes);
+  const bool moves_with_lanes = (own.axes() & vector_set_) != 0;
+  if (indirect == nullptr && !moves_with_lanes) return read_at(address, 1);
   if (scope.is_deinterleaved)
     return load_deinterleaved(address, expr.dtype, scope.lanes, cell.vector);
+  const int first = cell.vector * scope.lanes;
   if (indirect == nullptr && is_contiguous(access)) {
-    address = builder_.CreateConstGEP1_32(element, address, cell.vector * scope.lanes);
-    return from_memory(read(type, address), expr.dtype);
+    if (scope.masks_loads && own.panel_axis == kNone && has_masks(element)) {
+      llvm::Type* type = llvm::FixedVectorType::get(element, scope.lanes);
+      return builder_.CreateMaskedLoad(type, address, llvm::Align(1),
+                                       live_lanes(scope.live, scope.lanes),
+                                       llvm::Constant::getNullValue(type));
+    }
+    const int run =
+        own.panel_axis == vector_axis_ ? std::min<int>(scope.lanes, own.panel_width) : scope.lanes;
+    llvm::SmallVector<Value*, 2> runs;
+    for (int lane = 0; lane < scope.lanes; lane += run) {
+      runs.push_back(read_at(column_address(address, access, number(first + lane)), run));
+    }
+    return runs.size() == 1 ? runs[0] : llvm::concatenateVectors(builder_, runs);
   }
-  Value* vector = llvm::PoisonValue::get(type);
+  if (own.table_size > 0 && !moves_with_lanes && can_look_up(target_, element, scope.lanes)) {
+    const Lanes table(builder_, target_, read_at(address, kMaxTableSize));
+    return look_up(table, own.table_size, table.with(indirect)).value();
+  }
+  Value* vector = llvm::PoisonValue::get(llvm::FixedVectorType::get(element, scope.lanes));
   for (int lane = 0; lane < scope.lanes; ++lane) {
-    Value* at = lane_address(scope, address, access, cell.vector * scope.lanes + lane);
-    if (indirect != nullptr)
+    Value* at = lane_address(scope, address, access, first + lane);
+    if (indirect != nullptr) {
       at = builder_.CreateGEP(element, at, builder_.CreateExtractElement(indirect, lane));
-    vector = builder_.CreateInsertElement(vector, read(element, at), lane);
+    }
+    vector = builder_.CreateInsertElement(vector, read_at(at, 1), lane);
   }
-  return from_memory(vector, expr.dtype);
+  return vector;
 }
 
 Value* Evaluator::load_deinterleaved(Value* address, DType dtype, int lanes, int vector) {
@@ -266,8 +375,7 @@ Value* Evaluator::load_deinterleaved(Value* address, DType dtype, int lanes, int
     return builder_.CreateTrunc(builder_.CreateLShr(pairs, 16 * parity), memory_type(dtype, lanes));
   }
   Value* both = builder_.CreateAlignedLoad(memory_type(dtype, 2 * lanes), address, llvm::Align(1));
-  return from_memory(builder_.CreateShuffleVector(both, llvm::createStrideMask(parity, 2, lanes)),
-                     dtype);
+  return builder_.CreateShuffleVector(both, llvm::createStrideMask(parity, 2, lanes));
 }
 
 void Evaluator::store(Scope& scope, const Store& store, Value* value) {
@@ -288,11 +396,9 @@ void Evaluator::store(Scope& scope, const Store& store, Value* value) {
     return store_lanes(address, step, value, count);
   }
   if (scope.live == nullptr || access.panel_axis != kNone) return write();  // panels are padded
-  const bool has_masks =
-      target_.has("avx512bw") || (target_.has("avx2") && size_of(access.dtype) >= 4);
   emit_branch(builder_, builder_.CreateICmpSGE(scope.live, all), write, [&] {
-    if (!has_masks) return store_lanes(address, step, value, scope.live);
-    builder_.CreateMaskedStore(value, address, llvm::Align(1), live_lanes(scope));
+    if (!has_masks(element)) return store_lanes(address, step, value, scope.live);
+    builder_.CreateMaskedStore(value, address, llvm::Align(1), live_lanes(scope.live, scope.lanes));
   });
 }
 

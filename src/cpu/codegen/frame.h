@@ -36,14 +36,10 @@ class FrameLayout {
   int accesses_ = 0;
 };
 
-// Addresses and strides count bytes, except those of an iota.
-inline int64_t address_unit(const Access& access) {
-  return access.array == kNone ? 1 : size_of(access.dtype);
-}
-
 // Whether the value is compiled into the code, and not read from the frame.
 bool is_fixed_stride(const Nest& nest, const Access& access, int axis);
-bool is_fixed_constant(const Expr& constant);
+bool is_fixed_constant(const Nest& nest, const Expr& constant);
+bool is_fixed_address(const Nest& nest, const Access& access);  // that of an iota from zero
 
 // Equal for two nests exactly when one's code serves the other.
 std::string code_key(const Nest& nest);

@@ -28,19 +28,28 @@ bool is_better_deinterleaved(const Nest& nest, const std::vector<bool>& inside) 
 
 }  // namespace
 
-ReductionLoops::ReductionLoops(const Nest& nest, llvm::IRBuilder<>& builder, Evaluator& evaluator)
+ReductionLoops::ReductionLoops(const Nest& nest, const Target& target, llvm::IRBuilder<>& builder,
+                               Evaluator& evaluator)
     : nest_(nest),
       schedule_(nest.schedule),
       builder_(builder),
       evaluator_(evaluator),
       inside_(nest.inside_reduction()),
-      vector_axis_(nest.vector_axis()) {
+      vector_axis_(nest.vector_axis()),
+      last_loop_(nest.rank() - 1 - std::popcount(nest.unrolled_axes())),
+      dot_sum_(match_dot_sum(nest)),
+      dot_step_(builder, target, nest.schedule.dot) {
   for (ExprId id = 0; id < std::ssize(nest.exprs); ++id) {
     const Expr& expr = nest.exprs[id];
     if (expr.kind == Expr::Kind::Reduce) reductions_.push_back({id, expr.args[0]});
   }
   if (reductions_.size() == 1) peel_guards(reductions_[0]);
-  if (schedule_.prefetches && nest.has_reduction()) {
+  if (dot_sum_ && (dot_sum_->scale != kNone || (schedule_.dot && schedule_.dot->needs_nibbles()))) {
+    partial_axis_ = nest.rank() - std::popcount(nest.unrolled_axes() | nest.axes_with(Loop::Block));
+    reductions_[0].term = dot_sum_->term;
+    inside_ = nest.inputs_of(dot_sum_->term);
+  }
+  if (schedule_.prefetches && nest.has_reduction() && !schedule_.uses_matrix_unit()) {
     constexpr int64_t kBurstBytes = 8 * kCacheLine;
     prefetch_ = evaluator.stack_slots(builder.getInt64Ty(), 1);
     builder.CreateStore(evaluator.word(FrameLayout::prefetch_address()), prefetch_);
@@ -60,6 +69,7 @@ Accumulators ReductionLoops::emit(Scope scope, Shape shape) {
     sums.values.append(shape.rows * shape.vectors, identity);
   }
   guarded_loops(scope, nest_.rank() - std::popcount(nest_.axes_with(Role::Reduce)), 0, sums);
+  if (partial_axis_ == kNone) finish_dots(sums);
   return sums;
 }
 
@@ -83,7 +93,8 @@ void ReductionLoops::guarded_loops(Scope& scope, int axis, size_t guards_passed,
                                    Accumulators& sums) {
   const AxisSet unbound = nest_.axes_with(Role::Reduce) & ~scope.bound;
   if (guards_passed == guards_.size() || (guards_[guards_passed].second & unbound)) {
-    return loops(scope, axis, guards_passed, sums);
+    return axis == partial_axis_ ? partial_sum(scope, axis, sums)
+                                 : loops(scope, axis, guards_passed, sums);
   }
   Value* holds = evaluator_.evaluate(scope, guards_[guards_passed].first, {});
   emit_if(builder_, holds, sums.values, [&] {
@@ -92,32 +103,106 @@ void ReductionLoops::guarded_loops(Scope& scope, int axis, size_t guards_passed,
   });
 }
 
+void ReductionLoops::partial_sum(Scope& scope, int axis, Accumulators& sums) {
+  const DType narrow = nest_.exprs[dot_sum_->term].dtype;
+  const DType wide = nest_.exprs[dot_sum_->sum].dtype;
+  Accumulators partial{sums.shape};
+  partial.values.assign(sums.values.size(), llvm::Constant::getNullValue(
+                                                evaluator_.memory_type(narrow, schedule_.lanes)));
+  Scope inner = scope;
+  loops(inner, axis, 0, partial);
+  finish_dots(partial);
+  for (int row = 0; row < sums.shape.rows; ++row) {
+    for (int vector = 0; vector < sums.shape.vectors; ++vector) {
+      Value* part = evaluator_.convert(partial.at(0, {row, vector}), narrow, wide);
+      Value*& sum = sums.at(0, {row, vector});
+      if (dot_sum_->scale == kNone) {
+        sum = evaluator_.apply(Op::Add, wide, {sum, part});
+      } else {
+        sum = multiply_add(part, evaluator_.evaluate_vector(scope, dot_sum_->scale, {row, vector}),
+                           sum, wide);
+      }
+    }
+  }
+}
+
 void ReductionLoops::loops(Scope& scope, int axis, size_t guards_passed, Accumulators& sums) {
   if (axis == nest_.rank()) return accumulate(scope, sums.shape.vectors, sums);
+  if (nest_.axes[axis].loop == Loop::Word) return accumulate_words(scope, sums);
   evaluator_.hoist(scope, sums.shape, inside_);
+  if (axis == vector_axis_) return vector_loop(scope, sums);
+  if (axis == last_loop_ && schedule_.taps > 0) return slide(scope, sums);
+  if (nest_.axes[axis].loop != Loop::Unrolled) return loop(scope, axis, guards_passed, sums);
+  for (int coordinate = 0; coordinate < nest_.axes[axis].extent; ++coordinate) {
+    Scope inner = evaluator_.unrolled(scope, axis, coordinate);
+    guarded_loops(inner, axis + 1, guards_passed, sums);
+  }
+}
+
+void ReductionLoops::loop(Scope& scope, int axis, size_t guards_passed, Accumulators& sums) {
   const auto at = [&](Value* coordinate) {
     Scope inner = scope;
     evaluator_.advance(inner, axis, coordinate);
     return inner;
   };
-  if (axis != vector_axis_) {
-    const auto body = [&](Value* coordinate) {
-      Scope inner = at(coordinate);
-      guarded_loops(inner, axis + 1, guards_passed, sums);
+  Value* begin = evaluator_.begin(axis);
+  Value* end = evaluator_.end(axis);
+  if (axis == last_loop_ && schedule_.dot && schedule_.dot->side() == 2) {
+    const auto two_words = [&](Value* coordinate) {
+      const Scope first = at(coordinate);
+      std::array<Scope, 2> words = {first, first};
+      evaluator_.advance(words[1], axis, evaluator_.number(1));
+      accumulate_2x2(std::move(words), sums);
     };
-    if (prefetch_ == nullptr || axis + 1 < nest_.rank()) {
-      return emit_loop(builder_, evaluator_.begin(axis), evaluator_.end(axis), 1, body,
-                       &sums.values);
-    }
-    const auto stretch = [&](Value* first) {
-      Value* last =
-          evaluator_.min(builder_.CreateAdd(first, steps_between_bursts_), evaluator_.end(axis));
-      prefetch_burst(builder_.CreateSub(last, first));
-      emit_loop(builder_, first, last, 1, body, &sums.values);
-    };
-    return emit_loop(builder_, evaluator_.begin(axis), evaluator_.end(axis), steps_between_bursts_,
-                     stretch, &sums.values);
+    return emit_loop(builder_, begin, end, 2, two_words, &sums.values);
   }
+  const auto body = [&](Value* coordinate) {
+    Scope inner = at(coordinate);
+    if (axis == last_loop_ && schedule_.stream_distance > 0) prefetch_stream(inner, sums.shape);
+    guarded_loops(inner, axis + 1, guards_passed, sums);
+  };
+  if (prefetch_ == nullptr || axis != last_loop_) {
+    return emit_loop(builder_, begin, end, 1, body, &sums.values);
+  }
+  const auto stretch = [&](Value* first) {
+    Value* last = evaluator_.min(builder_.CreateAdd(first, steps_between_bursts_), end);
+    prefetch_burst(builder_.CreateSub(last, first));
+    emit_loop(builder_, first, last, 1, body, &sums.values);
+  };
+  emit_loop(builder_, begin, end, steps_between_bursts_, stretch, &sums.values);
+}
+
+// Each input is loaded once, through the first row's address, and added to every row that sees it.
+void ReductionLoops::slide(const Scope& scope, Accumulators& sums) {
+  const Expr& term = nest_.exprs[reductions_[0].term];
+  const auto at = [&](int tap, ExprId id, int vector) {
+    Scope inner = scope;
+    evaluator_.advance(inner, last_loop_, evaluator_.number(tap));
+    return evaluator_.evaluate_vector(inner, id, {0, vector});
+  };
+  const int inputs = (sums.shape.rows - 1) * schedule_.taps_per_row + schedule_.taps;
+  for (int vector = 0; vector < sums.shape.vectors; ++vector) {
+    Carried weights;
+    for (int tap = 0; tap < schedule_.taps; ++tap) weights.push_back(at(tap, term.args[1], vector));
+    for (int position = 0; position < inputs; ++position) {
+      Value* input = at(position, term.args[0], vector);
+      for (int row = 0; row < sums.shape.rows; ++row) {
+        const int tap = position - row * schedule_.taps_per_row;
+        if (tap < 0 || tap >= schedule_.taps) continue;
+        Value*& sum = sums.at(0, {row, vector});
+        sum = multiply_add(input, weights[tap], sum, term.dtype);
+      }
+    }
+  }
+}
+
+void ReductionLoops::vector_loop(Scope& scope, Accumulators& sums) {
+  const int axis = vector_axis_;
+  const auto at = [&](Value* coordinate) {
+    Scope inner = scope;
+    evaluator_.advance(inner, axis, coordinate);
+    return inner;
+  };
   Value* left_over =
       builder_.CreateURem(builder_.CreateSub(evaluator_.end(axis), evaluator_.begin(axis)),
                           evaluator_.number(schedule_.columns()));
@@ -130,11 +215,24 @@ void ReductionLoops::loops(Scope& scope, int axis, size_t guards_passed, Accumul
   const auto rest = [&](Value* coordinate) {
     Scope inner = at(coordinate);
     inner.live = builder_.CreateSub(evaluator_.end(axis), coordinate);
+    inner.masks_loads = true;
     accumulate(inner, 1, sums);
   };
   emit_loop(builder_, evaluator_.begin(axis), middle, schedule_.columns(), whole, &sums.values,
             true);
   emit_loop(builder_, middle, evaluator_.end(axis), schedule_.lanes, rest, &sums.values, true);
+}
+
+// Unpacking fills the processor's window of instructions, which then cannot run far enough ahead.
+void ReductionLoops::prefetch_stream(const Scope& scope, Shape shape) {
+  const int32_t weights = largest_load(nest_, dot_sum_->b);
+  for (int column = 0; column < shape.vectors * schedule_.lanes;
+       column += kCacheLine * 8 / kWordBits) {
+    Value* line =
+        evaluator_.column_address(scope.addresses[weights][0], weights, evaluator_.number(column));
+    evaluator_.prefetch(builder_.CreatePtrAdd(line, evaluator_.number(schedule_.stream_distance)),
+                        false, 1);
+  }
 }
 
 // Each cache line is prefetched just once: on some processors a second prefetch waits for the
@@ -151,9 +249,57 @@ void ReductionLoops::prefetch_burst(Value* steps) {
             true);
 }
 
+Value* ReductionLoops::multiply_add(Value* a, Value* b, Value* sum, DType dtype) {
+  if (is_float(dtype)) return evaluator_.apply(Op::MulAdd, dtype, {a, b, sum});
+  return evaluator_.apply(Op::Add, dtype, {sum, evaluator_.apply(Op::Mul, dtype, {a, b})});
+}
+
+void ReductionLoops::accumulate_words(Scope& scope, Accumulators& sums) {
+  for (int row = 0; row < sums.shape.rows; ++row) {
+    Value* a = builder_.CreateVectorSplat(schedule_.lanes,
+                                          evaluator_.evaluate_word(scope, dot_sum_->a, {row, 0}));
+    for (int vector = 0; vector < sums.shape.vectors; ++vector) {
+      Value*& sum = sums.at(0, {row, vector});
+      sum = dot_step_.add(sum, a, evaluator_.evaluate_word(scope, dot_sum_->b, {row, vector}));
+    }
+  }
+}
+
+void ReductionLoops::accumulate_2x2(std::array<Scope, 2> words, Accumulators& sums) {
+  for (int row = 0; row < sums.shape.rows; row += 2) {
+    std::array<DotStep::Pair, 2> a{};
+    for (int index = 0; index < 4; ++index) {
+      a[index % 2][index / 2] =
+          evaluator_.evaluate_word(words[index % 2], dot_sum_->a, {row + index / 2, 0});
+    }
+    for (int vector = 0; vector < sums.shape.vectors; ++vector) {
+      const auto b = [&](int word) {
+        return evaluator_.evaluate_word(words[word], dot_sum_->b, {row, vector});
+      };
+      DotStep::Pair pair = {sums.at(0, {row, vector}), sums.at(0, {row + 1, vector})};
+      dot_step_.add_2x2(pair, a, {b(0), b(1)});
+      std::tie(sums.at(0, {row, vector}), sums.at(0, {row + 1, vector})) = std::tuple_cat(pair);
+    }
+  }
+}
+
+void ReductionLoops::finish_dots(Accumulators& sums) {
+  if (!schedule_.dot) return;
+  for (Value*& sum : sums.values) sum = dot_step_.finish(sum);
+  if (schedule_.dot->side() != 2) return;
+  for (int row = 0; row < sums.shape.rows; row += 2) {
+    for (int vector = 0; vector < sums.shape.vectors; ++vector) {
+      DotStep::Pair pair = {sums.at(0, {row, vector}), sums.at(0, {row + 1, vector})};
+      dot_step_.finish_2x2(pair);
+      std::tie(sums.at(0, {row, vector}), sums.at(0, {row + 1, vector})) = std::tuple_cat(pair);
+    }
+  }
+}
+
 void ReductionLoops::accumulate(Scope& scope, int vectors, Accumulators& sums) {
-  Value* mask =
-      !nest_.maps_lanes() && scope.live != nullptr ? evaluator_.live_lanes(scope) : nullptr;
+  Value* mask = !nest_.maps_lanes() && scope.live != nullptr
+                    ? evaluator_.live_lanes(scope.live, scope.lanes)
+                    : nullptr;
   for (int row = 0; row < sums.shape.rows; ++row) {
     for (int vector = 0; vector < vectors; ++vector) {
       const auto value = [&](ExprId id) {
@@ -163,12 +309,15 @@ void ReductionLoops::accumulate(Scope& scope, int vectors, Accumulators& sums) {
         const Expr& reduction = nest_.exprs[reductions_[index].id];
         const Expr& term = nest_.exprs[reductions_[index].term];
         Value*& sum = sums.at(index, {row, vector});
-        const bool is_fused = reduction.op == Op::Add && is_float(term.dtype) &&
-                              term.kind == Expr::Kind::Apply && term.op == Op::Mul;
-        Value* next = is_fused ? evaluator_.apply(Op::MulAdd, term.dtype,
-                                                  {value(term.args[0]), value(term.args[1]), sum})
-                               : evaluator_.apply(reduction.op, term.dtype,
-                                                  {sum, value(reductions_[index].term)});
+        const bool is_fused = reduction.op == Op::Add && term.kind == Expr::Kind::Apply &&
+                              (term.op == Op::Mul || term.op == Op::DotTerm);
+        Value* next = nullptr;
+        if (is_fused) {
+          Value* first = value(term.args[0]);
+          next = multiply_add(first, value(term.args[1]), sum, term.dtype);
+        } else {
+          next = evaluator_.apply(reduction.op, term.dtype, {sum, value(reductions_[index].term)});
+        }
         sum = mask == nullptr ? next : builder_.CreateSelect(mask, next, sum);
       }
     }

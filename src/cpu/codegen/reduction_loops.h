@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cpu/codegen/control_flow.h"
+#include "cpu/codegen/dot_step.h"
 #include "cpu/codegen/evaluator.h"
+#include "cpu/ir/matmul.h"
 
 namespace quickmatch::cpu {
 
@@ -22,7 +24,8 @@ struct Accumulators {
 class ReductionLoops {
  public:
   // Emits its set-up, so it must be made outside all loops.
-  ReductionLoops(const Nest& nest, llvm::IRBuilder<>& builder, Evaluator& evaluator);
+  ReductionLoops(const Nest& nest, const Target& target, llvm::IRBuilder<>& builder,
+                 Evaluator& evaluator);
 
   // Runs all the reductions from their identities, in the order of their expressions.
   Accumulators emit(Scope scope, Shape shape);
@@ -30,12 +33,21 @@ class ReductionLoops {
  private:
   struct Reduction {
     ExprId id;
-    ExprId term;  // without its guards
+    ExprId term;  // without its guards or its scale
   };
 
   void peel_guards(Reduction& sum);
   void guarded_loops(Scope& scope, int axis, size_t guards_passed, Accumulators& sums);
   void loops(Scope& scope, int axis, size_t guards_passed, Accumulators& sums);
+  void partial_sum(Scope& scope, int axis, Accumulators& sums);
+  void loop(Scope& scope, int axis, size_t guards_passed, Accumulators& sums);
+  void slide(const Scope& scope, Accumulators& sums);
+  void vector_loop(Scope& scope, Accumulators& sums);
+  llvm::Value* multiply_add(llvm::Value* a, llvm::Value* b, llvm::Value* sum, DType dtype);
+  void accumulate_words(Scope& scope, Accumulators& sums);
+  void accumulate_2x2(std::array<Scope, 2> words, Accumulators& sums);
+  void finish_dots(Accumulators& sums);
+  void prefetch_stream(const Scope& scope, Shape shape);
   void prefetch_burst(llvm::Value* steps);
   void accumulate(Scope& scope, int vectors, Accumulators& sums);
 
@@ -43,8 +55,12 @@ class ReductionLoops {
   const Schedule& schedule_;
   llvm::IRBuilder<>& builder_;
   Evaluator& evaluator_;
-  const std::vector<bool> inside_;
+  std::vector<bool> inside_;  // the expressions to compute in the outermost loop that can hold them
   const int vector_axis_;
+  const int last_loop_;  // the innermost axis that is not unrolled
+  const std::optional<DotSum> dot_sum_;
+  const DotStep dot_step_;
+  int partial_axis_ = kNone;  // from this axis inward, the terms go into a partial sum
   llvm::SmallVector<Reduction, 2> reductions_;
   // Conditions without which a sum's term is zero, each with the axes along which it varies. They
   // are the same for the whole tile, so they are branches around loops. Outermost first.

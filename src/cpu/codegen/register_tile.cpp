@@ -20,7 +20,7 @@ RegisterTile::RegisterTile(const Nest& nest, const Target& target, llvm::IRBuild
       builder_(builder),
       evaluator_(evaluator),
       rows_(rows),
-      reductions_(nest, builder, evaluator),
+      reductions_(nest, target, builder, evaluator),
       vector_axis_(nest.vector_axis()),
       maps_lanes_(nest.maps_lanes()) {
   for (ExprId id = 0; id < std::ssize(nest.exprs); ++id) {
@@ -84,7 +84,7 @@ void RegisterTile::reduce_tile(const Scope& scope, Value* first_row, Value* rows
   const auto run = [&](Shape shape) { reduce(rows_.at(scope, first_row, shape.rows), shape); };
   const auto by_rows = [&](auto& self, int count) -> void {
     const int fewer = count - std::max(2, schedule_.rows / 3);
-    if (fewer < 1 || !maps_lanes_) return run({count, schedule_.vectors});
+    if (fewer < 1 || !maps_lanes_ || schedule_.taps > 0) return run({count, schedule_.vectors});
     emit_branch(
         builder_, builder_.CreateICmpSGT(rows, evaluator_.number(fewer)),
         [&] { run({count, schedule_.vectors}); }, [&] { self(self, fewer); });
@@ -108,7 +108,7 @@ void RegisterTile::clobber_vector_registers() {
 }
 
 // The epilogue visits a short run of many rows, which no hardware prefetcher foresees.
-void RegisterTile::prefetch_for_epilogue(const Scope& scope, Shape shape) {
+void RegisterTile::prefetch_for_epilogue(const Scope& scope, int vectors) {
   if (!maps_lanes_ || !rows_.exists()) return;
   for (int index = 0; index < std::ssize(nest_.accesses); ++index) {
     const Access& access = nest_.accesses[index];
@@ -117,7 +117,7 @@ void RegisterTile::prefetch_for_epilogue(const Scope& scope, Shape shape) {
         (access.axes() & nest_.axes_with(Role::Reduce))) {
       continue;
     }
-    const int64_t bytes = int64_t{shape.vectors} * schedule_.lanes * size_of(access.dtype);
+    const int64_t bytes = int64_t{vectors} * schedule_.lanes * size_of(access.dtype);
     for (Value* row : scope.addresses[index]) {
       for (int64_t last = bytes - 1; last >= 0; last -= kCacheLine) {
         evaluator_.prefetch(builder_.CreatePtrAdd(row, evaluator_.number(last)), access.is_write,
@@ -128,7 +128,7 @@ void RegisterTile::prefetch_for_epilogue(const Scope& scope, Shape shape) {
 }
 
 Accumulators RegisterTile::accumulate(const Scope& scope, Shape shape) {
-  prefetch_for_epilogue(scope, shape);
+  prefetch_for_epilogue(scope, shape.vectors);
   return reductions_.emit(scope, shape);
 }
 

@@ -19,6 +19,10 @@ class RegisterTile {
   // registers, as one long vector.
   void reduce_whole(const Scope& scope, llvm::Value* first_row,
                     llvm::function_ref<void(Scope&)> finish_row);
+  // Where the tile of the nest's only reduction is spilled, row by row.
+  llvm::Value* spilled_sums() const { return tiled_[0].slots; }
+  // Prefetches what the epilogue will touch in the rows of `scope`.
+  void prefetch_for_epilogue(const Scope& scope, int vectors);
   // Defines the values in `scope`, from that vector of that row on.
   void reload(Scope& scope, llvm::Value* row, llvm::Value* vector);
 
@@ -34,7 +38,7 @@ class RegisterTile {
   void transpose_tile(const Scope& scope);
   void reduce_tile(const Scope& scope, llvm::Value* first_row, llvm::Value* rows);
   void clobber_vector_registers();
-  void prefetch_for_epilogue(const Scope& scope, Shape shape);
+
   Accumulators accumulate(const Scope& scope, Shape shape);
   void reduce(const Scope& scope, Shape shape);
 

@@ -82,7 +82,7 @@ Scope RowLoop::at(Scope scope, Value* first, int count) {
     for (int row = 0; row < count; ++row) {
       if (own.panel_axis == axis && row > 0) {
         addresses.push_back(
-            builder_.CreatePtrAdd(addresses[0], evaluator_.number(row * address_unit(own))));
+            builder_.CreatePtrAdd(addresses[0], evaluator_.number(own.bytes(row * own.fields))));
       } else if (table_ != nullptr) {
         Value* offset = builder_.CreateLoad(builder_.getInt64Ty(), table_entry(rows[row], access));
         addresses.push_back(builder_.CreatePtrAdd(base, offset));
@@ -97,6 +97,16 @@ Scope RowLoop::at(Scope scope, Value* first, int count) {
 void RowLoop::each_strip(llvm::function_ref<void(Value*)> body) {
   if (row_set_ == 0) return body(row_begin_);
   emit_loop(builder_, row_begin_, row_end_, nest_.schedule.rows, body);
+}
+
+Value* RowLoop::strip_count() {
+  return evaluator_.divide_up(builder_.CreateSub(row_end_, row_begin_),
+                              evaluator_.number(nest_.schedule.rows));
+}
+
+Value* RowLoop::strip_of(Value* row) {
+  return builder_.CreateUDiv(builder_.CreateSub(row, row_begin_),
+                             evaluator_.number(nest_.schedule.rows));
 }
 
 Value* RowLoop::rows_in_strip(Value* first) {

@@ -20,6 +20,8 @@ class RowLoop {
   bool exists() const { return row_set_ != 0; }
   void each_strip(llvm::function_ref<void(llvm::Value* first)> body);
   llvm::Value* rows_in_strip(llvm::Value* first);
+  llvm::Value* strip_count();
+  llvm::Value* strip_of(llvm::Value* row);  // counting from zero
   // The scope for `count` rows from `first` on. Rows past the end repeat the last one.
   Scope at(Scope scope, llvm::Value* first, int count);
 

@@ -1,6 +1,7 @@
 #include "cpu/codegen/shuffles.h"
 
 #include <llvm/Analysis/VectorUtils.h>
+#include <llvm/IR/IntrinsicsX86.h>
 
 namespace quickmatch::cpu {
 
@@ -58,6 +59,42 @@ Value* reduce_horizontally(llvm::IRBuilder<>& builder, llvm::ArrayRef<Value*> ve
   }
   Value* first = builder.CreateExtractElement(total, uint64_t{0});
   return combine(first, builder.CreateExtractElement(total, 1));
+}
+
+bool can_look_up(const Target& target, const llvm::Type* element, int lanes) {
+  return target.has("avx2") && element->getScalarSizeInBits() <= 32 &&
+         lanes % (target.has("avx512f") ? 16 : 8) == 0;
+}
+
+Lanes look_up(Lanes table, int size, Lanes indices) {
+  llvm::IRBuilder<>& builder = table.builder();
+  const bool is_wide = table.target().has("avx512f");
+  const int lanes = is_wide ? 16 : 8;
+  const auto register_of = [&](Lanes x, int first) {
+    return x.with(
+        builder.CreateShuffleVector(x.value(), llvm::createSequentialMask(first, lanes, 0)));
+  };
+  const Lanes entries = table.as_integer().resized(32);
+  const auto count =
+      static_cast<int>(llvm::cast<llvm::FixedVectorType>(indices.type())->getNumElements());
+  llvm::SmallVector<Value*, 4> results;
+  for (int first = 0; first < count; first += lanes) {
+    const Lanes index = register_of(indices.resized(32), first);
+    const auto permuted = [&](int from) {
+      const auto permute =
+          is_wide ? llvm::Intrinsic::x86_avx512_permvar_si_512 : llvm::Intrinsic::x86_avx2_permd;
+      return index.with(builder.CreateIntrinsic(
+          permute, {}, {register_of(entries, from).value(), index.value()}));
+    };
+    // The index's fourth bit, moved to the sign, picks between two registers.
+    results.push_back(
+        (size <= lanes ? permuted(0) : where((index << 28) < 0, permuted(lanes), permuted(0)))
+            .value());
+  }
+  const Lanes found =
+      table.with(results.size() == 1 ? results[0] : llvm::concatenateVectors(builder, results))
+          .resized(table.bits());
+  return table.is_float() ? found.as_float() : found;
 }
 
 }  // namespace quickmatch::cpu

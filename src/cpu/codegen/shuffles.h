@@ -3,6 +3,8 @@
 
 #include <llvm/IR/IRBuilder.h>
 
+#include "cpu/codegen/lanes.h"
+
 namespace quickmatch::cpu {
 
 // Transposes n vectors of n lanes in place, where n is a power of two.
@@ -12,5 +14,10 @@ void transpose_square(llvm::IRBuilder<>& builder, llvm::MutableArrayRef<llvm::Va
 llvm::Value* reduce_horizontally(
     llvm::IRBuilder<>& builder, llvm::ArrayRef<llvm::Value*> vectors,
     llvm::function_ref<llvm::Value*(llvm::Value*, llvm::Value*)> combine);
+
+// Whether the target can permute its registers by this many variable indices, for such elements.
+bool can_look_up(const Target& target, const llvm::Type* element, int lanes);
+// table[indices], where the table has 16 lanes, and no index reaches `size`.
+Lanes look_up(Lanes table, int size, Lanes indices);
 
 }  // namespace quickmatch::cpu

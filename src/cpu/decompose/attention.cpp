@@ -12,12 +12,6 @@ constexpr int64_t kBlockRows = 64;
 constexpr int64_t kCausalBlocks = 8;
 constexpr int64_t kMaxBlockScores = 1 << 16;
 
-// Results are stored with the heads of a token together, as the projections around them want.
-Value multiply(Value a, Value b, bool is_result) {
-  constexpr int kBeforeHeads = 1;
-  return is_result ? multiply_matrices(a, b, kBeforeHeads) : multiply_matrices(a, b);
-}
-
 // Splitting the queries into blocks is how most of the masked half is skipped.
 int64_t block_rows(const AttentionInputs& inputs, bool is_gradient) {
   const int64_t queries = inputs.query.size(2);
@@ -31,6 +25,13 @@ int64_t block_rows(const AttentionInputs& inputs, bool is_gradient) {
 
 }  // namespace
 
-AttentionStyle attention_style() { return {multiply, block_rows}; }
+AttentionStyle attention_style(const Target& target) {
+  // Results are stored with the heads of a token together, as the projections around them want.
+  const auto multiply = [&target](Value a, Value b, bool is_result) {
+    constexpr int kBeforeHeads = 1;
+    return multiply_matrices(a, b, target, is_result ? kBeforeHeads : -1);
+  };
+  return {multiply, block_rows};
+}
 
 }  // namespace quickmatch::cpu

@@ -2,10 +2,11 @@
 // only ever exist for a few queries at a time, in cache.
 #pragma once
 
+#include "cpu/target/target.h"
 #include "passes/expand_attention.h"
 
 namespace quickmatch::cpu {
 
-AttentionStyle attention_style();
+AttentionStyle attention_style(const Target& target);
 
 }  // namespace quickmatch::cpu

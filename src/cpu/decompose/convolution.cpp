@@ -11,13 +11,14 @@ namespace quickmatch::cpu {
 namespace {
 
 // [n, c, space...] to a padded [n, space..., c].
-Value channels_last(Value x, DimsRef before, DimsRef after) {
-  const auto spatial = [](DimsRef amounts) {
+Value channels_last(Value x, DimsRef before, DimsRef after, int64_t zero_channels = 0) {
+  const auto spatial = [](DimsRef amounts, int64_t channels) {
     Dims all(amounts.size() + 2, 0);
     std::ranges::copy(amounts, all.begin() + 1);
+    all.back() = channels;
     return all;
   };
-  return pad(move_dim(x, 1, x.rank() - 1), spatial(before), spatial(after), 0);
+  return pad(move_dim(x, 1, x.rank() - 1), spatial(before, 0), spatial(after, zero_channels), 0);
 }
 
 Value channels_first(Value x, DimsRef shape) {
@@ -57,11 +58,19 @@ PhasedDim phases_of(int64_t size, int64_t kernel, int64_t stride, int64_t paddin
 
 }  // namespace
 
-Value expand_conv(Value x, Value weight, const ConvSpec& spec) {
+Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Target& target) {
   const auto rank = static_cast<int>(spec.stride.size());
   const Dims shape = spec.output_shape(x.shape(), weight.shape());
+  // Dot instructions take channels in pairs, so an image's three get a fourth, of zeros.
+  const int64_t spare = spec.groups == 1 ? x.size(1) % 2 : 0;
+  const MatmulSize size{product(shape) / shape[1], weight.size(0) / spec.groups,
+                        (weight.size(1) + spare) * product(DimsRef(weight.shape()).drop_front(2))};
+  std::tie(x, weight) = factors_for(x, weight, size, target);
   if (const Value result = winograd_conv(x, weight, spec)) return channels_first(result, shape);
-  const Value input = channels_last(x, spec.padding, spec.padding);
+  Dims zero_channels(weight.rank(), 0);
+  zero_channels[1] = is_half(x.dtype()) ? spare : 0;
+  weight = pad(weight, Dims(weight.rank(), 0), zero_channels, 0);
+  const Value input = channels_last(x, spec.padding, spec.padding, zero_channels[1]);
   const Dims in = row_major_strides(input.shape());
   const Dims w = row_major_strides(weight.shape());
   const int64_t outputs = weight.size(0) / spec.groups;
@@ -79,7 +88,11 @@ Value expand_conv(Value x, Value weight, const ConvSpec& spec) {
 
 // Each phase of a strided convolution is a dense one over some of the taps, so no zero that the
 // stride would insert is ever multiplied.
-Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec) {
+Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec,
+                             const Target& target) {
+  const MatmulSize size{product(input_shape) / input_shape[1], weight.size(1),
+                        weight.size(0) / spec.groups};
+  std::tie(grad, weight) = factors_for(grad, weight, size, target);
   if (const Value result = winograd_input_grad(grad, weight, input_shape, spec))
     return channels_first(result, input_shape);
   const auto rank = static_cast<int>(spec.stride.size());
@@ -104,7 +117,7 @@ Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, cons
   Dims shape(input_shape);
   std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
 
-  Value result = full(grad.graph(), {grad.dtype(), shape}, 0);
+  Value result = full(grad.graph(), {accumulator_of(grad.dtype()), shape}, 0);
   for (int64_t combination = 0; combination < combinations; ++combination) {
     llvm::SmallVector<Phase, 3> phases;
     for (int64_t rest = combination; const PhasedDim& dim : dims) {
@@ -135,7 +148,11 @@ Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, cons
   return channels_first(result, input_shape);
 }
 
-Value expand_conv_weight_grad(Value grad, Value x, DimsRef weight_shape, const ConvSpec& spec) {
+Value expand_conv_weight_grad(Value grad, Value x, DimsRef weight_shape, const ConvSpec& spec,
+                              const Target& target) {
+  const MatmulSize size{product(weight_shape.drop_front()), weight_shape[0] / spec.groups,
+                        grad.elements() / grad.size(1)};
+  std::tie(grad, x) = factors_for(grad, x, size, target);
   if (const Value result = winograd_weight_grad(grad, x, weight_shape, spec)) return result;
   constexpr int64_t kFewChannels = 16;
   const auto rank = static_cast<int>(spec.stride.size());

@@ -4,6 +4,7 @@
 #include "cpu/decompose/attention.h"
 #include "cpu/decompose/convolution.h"
 #include "cpu/decompose/matmul.h"
+#include "cpu/decompose/quantized_matmul.h"
 #include "cpu/decompose/reduction.h"
 #include "passes/common_subexpressions.h"
 #include "passes/dead_code.h"
@@ -13,39 +14,43 @@
 namespace quickmatch::cpu {
 namespace {
 
-Graph expand(Graph graph) {
-  AttentionExpander attention(attention_style());
-  return rewrite(graph, [&](Graph& target, const Node& node, NodeId id) -> Value {
-    const auto operand = [&](int index) { return Value(target, node.operands[index]); };
+Graph expand(const Graph& graph, const Target& target, const ArgumentBounds& bounds) {
+  AttentionExpander attention(attention_style(target));
+  QuantizedMatmuls quantized(target, bounds);
+  return rewrite(graph, [&](Graph& result, const Node& node, NodeId id) -> Value {
+    const auto operand = [&](int index) { return Value(result, node.operands[index]); };
+    const auto spec = [&] { return ConvSpec::decode(node.ints); };
     switch (node.op) {
       case Op::Reduce:
-        return is_long_reduction(target, node)
+        return is_long_reduction(result, node)
                    ? reduce_in_steps(operand(0), node.combiner(), DimsRef(node.ints).slice(1))
                    : Value();
       case Op::Assign:
         return expand_assign(operand(0));
       case Op::Dot:
-        return multiply_matrices(operand(0), operand(1));
+        if (const Value product = quantized.expand(operand(0), operand(1))) return product;
+        {
+          const auto [a, b] = with_even_depth(operand(0), operand(1), target);
+          return multiply_matrices(a, b, target);
+        }
       case Op::Conv:
-        return expand_conv(operand(0), operand(1), ConvSpec::decode(node.ints));
+        return expand_conv(operand(0), operand(1), spec(), target);
       case Op::ConvInputGrad:
-        return expand_conv_input_grad(operand(0), operand(1), node.type.shape,
-                                      ConvSpec::decode(node.ints));
+        return expand_conv_input_grad(operand(0), operand(1), node.type.shape, spec(), target);
       case Op::ConvWeightGrad:
-        return expand_conv_weight_grad(operand(0), operand(1), node.type.shape,
-                                       ConvSpec::decode(node.ints));
+        return expand_conv_weight_grad(operand(0), operand(1), node.type.shape, spec(), target);
       default:
-        return attention.expand(target, node, graph, id);
+        return attention.expand(result, node, graph, id);
     }
   });
 }
 
 }  // namespace
 
-Graph decompose(Graph graph) {
+Graph decompose(Graph graph, const Target& target, const ArgumentBounds& bounds) {
   bool has_convolutions = false;
   for (NodeId id = 0; id < graph.size(); ++id) has_convolutions |= graph[id].op == Op::Conv;
-  run_pass("expand", expand, graph);
+  run_pass("expand", [&](const Graph& whole) { return expand(whole, target, bounds); }, graph);
   // A convolution pads its input just as its weight's gradient and its siblings do.
   if (has_convolutions) run_pass("merge_common_subexpressions", merge_common_subexpressions, graph);
   run_pass("remove_dead_code", remove_dead_code, graph);

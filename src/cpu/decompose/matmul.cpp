@@ -1,10 +1,32 @@
 #include "cpu/decompose/matmul.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "cpu/decompose/reduction.h"
 
 namespace quickmatch::cpu {
+
+namespace {
+
+MatmulSize size_of_matmul(Value a, Value b) {
+  return {product(DimsRef(a.shape()).drop_back()) / product(DimsRef(b.shape()).drop_back(2)),
+          b.shape().back(), a.shape().back()};
+}
+
+}  // namespace
+
+bool stays_narrow(DType dtype, MatmulSize size, const Target& target) {
+  const Tuning::Narrow& tuning = target.tuning.narrow;
+  return is_half(dtype) && target.has_dot(dtype, dtype) && size.rows > tuning.few_rows &&
+         size.columns >= tuning.min_columns && size.depth % 2 == 0;
+}
+
+std::pair<Value, Value> factors_for(Value a, Value b, MatmulSize size, const Target& target) {
+  const DType dtype = stays_narrow(b.dtype(), size, target) ? b.dtype() : accumulator_of(b.dtype());
+  a = convert(a, dtype);
+  return {a, convert(b, dtype)};
+}
 
 void Contraction::add(int64_t extent, int64_t in_a, int64_t in_b) {
   for (Window& window : windows_) window.shape.push_back(extent);
@@ -26,27 +48,44 @@ Value Contraction::sum_last(int summed) const {
   // A register tile's sums are split into ranges by its schedule instead.
   const bool is_tiled =
       a.elements() >= kResultsToTile * product(DimsRef(a.node().type.shape).take_back(summed));
-  return is_tiled ? sum(a * b, dims) : reduce_in_steps(a * b, Combiner::Add, dims);
+  const Value terms = pointwise(is_half(a.dtype()) ? Op::DotTerm : Op::Mul, {a, b});
+  return is_tiled ? sum(terms, dims) : reduce_in_steps(terms, Combiner::Add, dims);
 }
 
-Value multiply_matrices(Value a, Value b, int rows_at) {
+Contraction Contraction::of_matmul(Value a, Value b, int rows_at) {
   const int rank = a.rank();
   const int batch_rank = rank - 2;
-  if (rows_at < 0) rows_at = batch_rank;
   const Dims in_a = row_major_strides(a.node().type.shape);
   const Dims in_b = row_major_strides(b.node().type.shape);
   Contraction loops(a, b);
-  Dims order(rank);
   for (int dim = 0; dim <= batch_rank; ++dim) {
-    if (dim == rows_at) loops.add(a.size(rank - 2), in_a[rank - 2], 0);
+    if (dim == (rows_at < 0 ? batch_rank : rows_at)) loops.add(a.size(rank - 2), in_a[rank - 2], 0);
     if (dim < batch_rank) loops.add(a.size(dim), in_a[dim], b.size(dim) == 1 ? 0 : in_b[dim]);
-    order[dim] = dim == batch_rank ? rows_at : dim + (dim >= rows_at ? 1 : 0);
   }
   loops.add(b.size(rank - 1), 0, 1);
   loops.add(a.size(rank - 1), 1, in_b[rank - 2]);
-  order.back() = rank - 1;
-  const Value result = loops.sum_last(1);
-  return rows_at == batch_rank ? result : permute(result, order);
+  return loops;
+}
+
+std::pair<Value, Value> with_even_depth(Value a, Value b, const Target& target) {
+  const auto [rows, columns, depth] = size_of_matmul(a, b);
+  if (std::min({rows, columns, depth}) < target.tuning.narrow.min_side_to_pad ||
+      !stays_narrow(b.dtype(), {rows, columns, depth + 1}, target)) {
+    return {a, b};
+  }
+  const auto padded = [](Value x, int dim) {
+    Dims after(x.rank(), 0);
+    after[dim] = 1;
+    return pad(x, Dims(x.rank(), 0), after, 0);
+  };
+  a = padded(a, a.rank() - 1);
+  return {a, padded(b, b.rank() - 2)};
+}
+
+Value multiply_matrices(Value a, Value b, const Target& target, int rows_at) {
+  std::tie(a, b) = factors_for(a, b, size_of_matmul(a, b), target);
+  const Value result = Contraction::of_matmul(a, b, rows_at).sum_last(1);
+  return rows_at < 0 ? result : move_dim(result, rows_at, a.rank() - 2);
 }
 
 }  // namespace quickmatch::cpu

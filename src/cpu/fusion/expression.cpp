@@ -198,6 +198,19 @@ ExpressionReader::IndexedAccess ExpressionReader::select(NodeId id, const Placem
         continue;
       }
     }
+    if (indices.size() == 1 && rest_rank == 0 && stride == 1 && extent <= kMaxTableSize) {
+      result.access.table_size = static_cast<int8_t>(extent);
+      // Narrow indices stay narrow, so that a vector of them fits a register.
+      if (expr.dtype == DType::I32 || is_exact_conversion(expr.dtype, DType::I32)) {
+        const auto clamp = [&](Op op, ExprId x, int64_t bound) {
+          return nest_->apply(op, DType::I32, x, nest_->constant(DType::I32, bound));
+        };
+        result.indirect =
+            clamp(Op::Max,
+                  clamp(Op::Min, nest_->apply(Op::Convert, DType::I32, position), extent - 1), 0);
+        continue;
+      }
+    }
     if (expr.dtype == DType::U64) {
       position = nest_->apply(Op::Min, DType::U64, position, nest_->constant(DType::U64, extent));
     }

@@ -30,8 +30,9 @@ Window narrowed(Window window, int64_t dim, int64_t start, int64_t count) {
 
 class NestFormer {
  public:
-  explicit NestFormer(const Graph& graph)
+  NestFormer(const Graph& graph, const ArgumentBounds& bounds)
       : graph_(graph),
+        bounds_(bounds),
         materialize_(choose_materialization(graph)),
         placements_(graph.size()),
         first_result_(graph.size(), kNone),
@@ -62,10 +63,13 @@ class NestFormer {
     };
     switch (node.op) {
       case Op::Parameter:
-        return in_order(program_.add({.kind = Array::Kind::Argument,
-                                      .bytes = node.type.bytes(),
-                                      .index = static_cast<int32_t>(node.ints[0]),
-                                      .is_donated = node.ints[1] != 0}));
+        return in_order(program_.add(
+            {.kind = Array::Kind::Argument,
+             .bytes = node.type.bytes(),
+             .index = static_cast<int32_t>(node.ints[0]),
+             .is_donated = node.ints[1] != 0,
+             .has_nibbles = bounds_.contains(node.ints[0]) &&
+                            fits_four_bits(bounds_.at(node.ints[0]), node.type.dtype)}));
       case Op::Scalar:
         if (scalars_ == kNone) scalars_ = program_.add({.kind = Array::Kind::Scalars});
         return in_order(scalars_, node.ints[0]);
@@ -346,6 +350,7 @@ class NestFormer {
   }
 
   const Graph& graph_;
+  const ArgumentBounds& bounds_;
   const std::vector<Materialization> materialize_;
   std::vector<Placement> placements_;
   std::vector<int32_t> first_result_;  // of each Call, in results_
@@ -359,6 +364,8 @@ class NestFormer {
 
 }  // namespace
 
-Program form_nests(const Graph& graph) { return NestFormer(graph).run(); }
+Program form_nests(const Graph& graph, const ArgumentBounds& bounds) {
+  return NestFormer(graph, bounds).run();
+}
 
 }  // namespace quickmatch::cpu

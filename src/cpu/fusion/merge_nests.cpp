@@ -82,10 +82,6 @@ const Store* store_to(const Nest& nest, ArrayId array) {
   return found == nest.stores.end() ? nullptr : found;
 }
 
-bool can_be_merged_into(const Nest& nest) {
-  return nest.axes_with(Role::Serial) == 0 && !nest.overwrites;
-}
-
 class Merger {
  public:
   explicit Merger(Program& program)
@@ -107,6 +103,16 @@ class Merger {
   Nest* nest_at(int position) {
     auto* kernel = position == kNone ? nullptr : std::get_if<Kernel>(&program_.steps[position]);
     return kernel == nullptr || kernel->stages.empty() ? nullptr : &kernel->stages.front();
+  }
+
+  bool can_be_merged_into(const Nest& nest) const {
+    // A sum over quantized weights alone will be prepacked, so it must stay a nest of its own.
+    bool sums_weights = nest.has_reduction() && !match_dot_sum(nest) &&
+                        std::ranges::any_of(nest.accesses, is_byte, &Access::dtype);
+    for_each_use(nest, [&](ArrayId id, bool is_write) {
+      sums_weights &= is_write || program_.arrays[id].is_constant();
+    });
+    return nest.axes_with(Role::Serial) == 0 && !nest.overwrites && !sums_weights;
   }
 
   void replace(Nest merged, int home, int vacated) {

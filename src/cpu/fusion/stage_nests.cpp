@@ -1,8 +1,10 @@
 #include "cpu/fusion/stage_nests.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "cpu/fusion/use_history.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 namespace {
@@ -190,7 +192,7 @@ class Joiner {
   }
 
   // A matmul that is a stage reads its whole panel operand for each tile.
-  bool suits_matmul(const Nest& nest) const {
+  bool suits_matmul(const Nest& nest, int64_t& weight_bytes) const {
     const Matmul matmul = match_matmul(nest, unit_axis(nest.output()));
     if (matmul.is_gathered) return false;  // it needs tiles that follow its table
     if (matmul.broadcast == kNone || matmul.panel == kNone) return true;
@@ -201,7 +203,19 @@ class Joiner {
     const AxisSet own_to_batch = panel.axes() & axes_tiled_by_first(nest, batch_rank);
     if (own_to_batch != 0 && own_to_batch == (panel.axes() & axes_tiled_by_first(nest, rank_)))
       return true;
-    return slab_bytes(nest, panel, batch_rank) <= machine_.target.l2_bytes &&
+    // Quantized weights are read from an unpacked copy.
+    const std::optional<DotSum> dot = match_dot_sum(nest);
+    const int64_t growth =
+        dot ? divide_up(size_of(nest.exprs[dot->b].dtype), size_of(panel.dtype)) : 1;
+    const int64_t bytes = growth * slab_bytes(nest, panel, batch_rank);
+    weight_bytes += bytes;
+    if (dot && machine_.target.has_matrix_unit_for(nest.exprs[dot->b].dtype)) {
+      // It can take a convolution's rows from several lines only in a kernel of its own.
+      return std::has_single_bit(nest.axes_with(Role::Reduce)) &&
+             weight_bytes <= share_of(machine_.target.l2_bytes, tuning_.unit_weights_l2) &&
+             nest.points(matmul.rows) >= tuning_.min_unit_rows_per_thread * machine_.threads;
+    }
+    return bytes <= machine_.target.l2_bytes &&
            nest.points(matmul.rows) >= tuning_.min_rows_per_thread * machine_.threads;
   }
 
@@ -220,8 +234,9 @@ class Joiner {
         (points % machine_.threads == 0 && holds_scores());
     int64_t work = nest_.points();
     int64_t tile_bytes = 0;
+    int64_t weight_bytes = 0;
     for (const Nest& stage : kernel_.stages) {
-      if (!suits_matmul(stage)) return false;
+      if (!suits_matmul(stage, weight_bytes)) return false;
       work += stage.points();
       for (const Store& store : stage.stores) {
         tile_bytes += slab_bytes(stage, stage.accesses[store.access], rank_);
@@ -232,7 +247,7 @@ class Joiner {
       return false;
     // Coarser tiles must not push the earlier stages out of the cache.
     const bool coarsens = rank_ < std::ssize(kernel_.extents);
-    return suits_matmul(nest_) && (shares_evenly || work < tuning_.small_points) &&
+    return suits_matmul(nest_, weight_bytes) && (shares_evenly || work < tuning_.small_points) &&
            tile_bytes <=
                (coarsens && !holds_scores() ? 1 : tuning_.max_tile_l2) * machine_.target.l2_bytes;
   }

@@ -14,10 +14,13 @@ AxisSet axes_where(int rank, Predicate holds) {
 }
 
 // Whether `outer` just continues `inner`, for every access.
-bool can_merge(const Nest& nest, int outer, int inner) {
+bool can_merge(const Nest& nest, int outer, int inner, bool into_tiled) {
   const Axis& a = nest.axes[outer];
   const Axis& b = nest.axes[inner];
-  if (a.role != b.role || a.loop != b.loop || a.tile != kNone || b.tile != kNone) return false;
+  if (a.role != b.role || a.loop != b.loop || b.tile != kNone) return false;
+  if (a.tile != kNone &&
+      (!into_tiled || a.role != Role::Reduce || a.tile_scale * b.extent > INT16_MAX))
+    return false;
   if (a.role == Role::Serial && inner != outer + 1) return false;
   return std::ranges::all_of(nest.accesses, [&](const Access& access) {
     return access.strides[outer] == access.strides[inner] * b.extent;
@@ -77,7 +80,8 @@ Window Nest::window(const Access& access) const {
 int32_t Nest::add(const Access& access) {
   const auto found = std::ranges::find_if(accesses, [&](const Access& other) {
     return other.array == access.array && other.dtype == access.dtype &&
-           other.is_write == access.is_write && other.same_place(access);
+           other.is_write == access.is_write && other.table_size == access.table_size &&
+           other.same_place(access);
   });
   const auto index = static_cast<int32_t>(found - accesses.begin());
   if (found == accesses.end()) accesses.push_back(access);
@@ -154,6 +158,17 @@ std::vector<bool> Nest::inside_reduction() const {
   return inside;
 }
 
+std::vector<bool> Nest::inputs_of(ExprId root) const {
+  std::vector<bool> is_input(exprs.size(), false);
+  is_input[root] = true;
+  for (ExprId id = root; id >= 0; --id) {
+    for (const ExprId arg : exprs[id].args) {
+      if (is_input[id] && arg != kNone) is_input[arg] = true;
+    }
+  }
+  return is_input;
+}
+
 void Nest::set_rows(AxisSet rows, int count) {
   for (int axis = 0; axis < rank(); ++axis) {
     if (rows & only(axis)) axes[axis].loop = Loop::Row;
@@ -171,6 +186,7 @@ void Nest::split(int axis, int64_t factor) {
     const int64_t stride = access.strides[axis];
     access.strides[axis] *= factor;
     access.strides.insert(access.strides.begin() + axis + 1, stride);
+    if (access.panel_axis >= axis) ++access.panel_axis;
   }
 }
 
@@ -190,11 +206,16 @@ void Nest::reorder(llvm::ArrayRef<int> order) {
   }
 }
 
-void Nest::coalesce() {
+void Nest::coalesce(bool into_tiled) {
   for (int inner = rank(); inner-- > 0;) {
     if (axes[inner].loop == Loop::Vector) continue;
     for (int outer = rank(); outer-- > 0 && axes[inner].extent > 1;) {
-      if (outer == inner || axes[outer].extent == 1 || !can_merge(*this, outer, inner)) continue;
+      if (outer == inner || axes[outer].extent == 1 || !can_merge(*this, outer, inner, into_tiled))
+        continue;
+      if (axes[outer].tile != kNone) {
+        axes[inner].tile = axes[outer].tile;
+        axes[inner].tile_scale = static_cast<int16_t>(axes[outer].tile_scale * axes[inner].extent);
+      }
       axes[inner].extent *= axes[outer].extent;
       axes[outer].extent = 1;
       outer = rank();  // the longer axis may now continue into one that was passed over
@@ -236,32 +257,6 @@ void Nest::prune() {
     rename(store.value);
     rename(store.indirect);
   }
-}
-
-Matmul match_matmul(const Nest& nest, int column) {
-  Matmul matmul;
-  if (column == kNone || !nest.has_reduction()) return matmul;
-  const AxisSet mapped = nest.axes_with(Role::Map);
-  int64_t broadcast_points = 0;
-  for (const Expr& expr : nest.exprs) {
-    if (expr.kind != Expr::Kind::Load) continue;
-    const auto index = static_cast<int32_t>(expr.value);
-    const AxisSet indirect = expr.args[0] == kNone ? 0 : nest.variation()[expr.args[0]];
-    const AxisSet moves = nest.accesses[index].axes() | indirect;
-    if ((moves & ~mapped) == 0 || (indirect & only(column))) continue;
-    if (!(moves & only(column))) {
-      if (nest.points(moves) <= broadcast_points) continue;
-      matmul.broadcast = index;
-      broadcast_points = nest.points(moves);
-    } else {
-      if (matmul.panel != kNone && nest.points(mapped & ~moves) <= nest.points(matmul.rows))
-        continue;
-      matmul.panel = index;
-      matmul.rows = mapped & ~moves;
-    }
-    matmul.is_gathered |= indirect != 0;
-  }
-  return matmul;
 }
 
 int unit_axis(const Access& access) {

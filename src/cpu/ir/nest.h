@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "cpu/target/dot_instructions.h"
 #include "ir/op.h"
 #include "ir/window.h"
 
@@ -20,6 +21,12 @@ constexpr AxisSet only(int axis) { return AxisSet{1} << axis; }
 // A flattened Row loop keeps a table with an entry for each row of a tile, on the stack.
 inline constexpr int64_t kMaxTileRows = 1024;
 
+// No register tile of a dot instruction is wider: four vectors of 16 lanes.
+inline constexpr int64_t kMaxTileColumns = 64;
+
+// An indirect load from a table of at most this many entries can be a permutation of registers.
+inline constexpr int kMaxTableSize = 16;
+
 enum class Role : uint8_t {
   Map,     // its points are independent
   Serial,  // its points run in order, because they may touch the same memory
@@ -30,13 +37,20 @@ enum class Loop : uint8_t {
   Plain,
   Row,     // the Row axes are flattened into one loop, which is unrolled
   Vector,  // one axis runs along the lanes
+  // The rest are for narrow operands. They are the innermost axes, in this order, and never tiled.
+  Block,     // a reduced axis at which a partial sum starts, which is then widened or scaled
+  Unrolled,  // its few points are emitted one by one, so each can pick its own field of a word
+  Word,      // the terms in one word of a dot instruction
 };
+
+constexpr bool is_unrolled(Loop loop) { return loop >= Loop::Unrolled; }
 
 struct Axis {
   int64_t extent = 1;
   Role role = Role::Map;
   Loop loop = Loop::Plain;
-  int8_t tile = kNone;  // the axis of the kernel's grid that splits this one into ranges
+  int8_t tile = kNone;     // the axis of the kernel's grid that splits this one into ranges
+  int16_t tile_scale = 1;  // how many of its points one point of that grid axis stands for
 
   bool operator==(const Axis&) const = default;
 };
@@ -46,13 +60,28 @@ struct Access {
   ArrayId array = kNone;
   DType dtype = DType::F32;
   bool is_write = false;
-  // A packed operand is split into panels as wide as the register tile along this axis. Its stride
-  // there leads from panel to panel, and within a panel the elements are adjacent.
+  // A packed operand is split into panels of `panel_width` points along this axis. Its stride there
+  // leads from panel to panel, and within a panel the points are adjacent.
   int8_t panel_axis = kNone;
+  int16_t panel_width = 0;
+  // Above one, the array is made of 32-bit words with this many elements each, which may be
+  // narrower than `dtype`. Each lane then takes a whole word, and the unrolled axes pick its
+  // fields.
+  int8_t fields = 1;
+  // For an indirect load from a table that fits in registers, the number of its entries.
+  int8_t table_size = 0;
   // It is contiguous along the Row loop, so square blocks are loaded and transposed in registers.
   bool is_transposed = false;
   int64_t offset = 0;
   Dims strides;
+
+  int bits() const {
+    return fields > 1 ? kWordBits / fields : 8 * static_cast<int>(size_of(dtype));
+  }
+  // A distance in elements, as a distance between addresses. An iota's addresses are its positions.
+  int64_t bytes(int64_t elements) const {
+    return array == kNone ? elements : elements * bits() / 8;
+  }
 
   AxisSet axes() const {
     AxisSet set = 0;
@@ -60,7 +89,8 @@ struct Access {
     return set;
   }
   bool same_place(const Access& other) const {
-    return offset == other.offset && strides == other.strides && panel_axis == other.panel_axis;
+    return offset == other.offset && strides == other.strides && panel_axis == other.panel_axis &&
+           fields == other.fields;
   }
 };
 
@@ -99,17 +129,28 @@ struct Store {
 // scheduled, the axes stand in loop order: Plain, Row, a mapped Vector axis, then the reduced ones.
 struct Schedule {
   int lanes = 1;
-  int vectors = 1;           // the Vector loop takes this many vectors at a time
-  int rows = 1;              // and the Row loop this many points
-  bool rows_inside = false;  // the Row loop runs inside the Vector loop instead of around it
+  int vectors = 1;             // the Vector loop takes this many vectors at a time
+  int rows = 1;                // and the Row loop this many points
+  bool rows_inside = false;    // the Row loop runs inside the Vector loop instead of around it
+  int16_t panels_per_run = 1;  // if so, each strip of a matmul still takes this many in turn
   // A strip, the rows of one register tile, takes a row from each part of the range and not
   // neighbouring rows, so that memory sees a few long streams.
   bool interleaves_rows = false;
 
+  // For a sliding window: the extent of the innermost loop, and how many of its steps lead to the
+  // next row's input. All strips are then whole.
+  int8_t taps = 0;
+  int8_t taps_per_row = 0;
+
   // A reduction prefetches as Kernel::prefetch says, and a copy the lines that it will read next.
   bool prefetches = false;
+  // Where weights stream from memory for a few rows, how many bytes ahead each panel is prefetched.
+  int16_t stream_distance = 0;
+  Dot dot;                    // the instruction that sums the Word axis, if there is one
+  int8_t words_per_step = 1;  // that it takes from the innermost loop
 
   int columns() const { return lanes * vectors; }
+  bool uses_matrix_unit() const { return dot && dot->form == DotInstruction::Form::MatrixUnit; }
 };
 
 struct Nest {
@@ -126,6 +167,7 @@ struct Nest {
   int rank() const { return static_cast<int>(axes.size()); }
   AxisSet axes_with(Role role) const;
   AxisSet axes_with(Loop loop) const;
+  AxisSet unrolled_axes() const { return axes_with(Loop::Unrolled) | axes_with(Loop::Word); }
   AxisSet tiled_axes() const;
   int axis_tiled_by(int grid_axis) const;  // or kNone
   int vector_axis() const;                 // or kNone
@@ -153,23 +195,18 @@ struct Nest {
   // For each expression, whether it is computed inside the reduction's loops.
   std::vector<bool> inside_reduction() const;
 
+  // For each expression, whether `root` is computed from it, or is it.
+  std::vector<bool> inputs_of(ExprId root) const;
+
   // Makes these axes the Row loop, of which a register tile takes `count` points.
   void set_rows(AxisSet rows, int count);
   void split(int axis, int64_t factor);     // as Window::split
   void reorder(llvm::ArrayRef<int> order);  // axes that are left out must have one point
-  void coalesce();                          // drops unit axes and merges those that can be
-  void prune();                             // drops what no store needs
+  // Drops unit axes and merges those that can be. Once the tile sizes are final, `into_tiled` lets
+  // a tiled reduced axis take in those that continue it.
+  void coalesce(bool into_tiled = false);
+  void prune();  // drops what no store needs
 };
-
-// The two operands of a reduction that is like a matmul along `column`, a mapped axis: one
-// varies along it and is reused along other axes, and the other is the same for every column.
-struct Matmul {
-  int32_t panel = kNone;  // accesses; `broadcast` may be missing, as in a depthwise convolution
-  int32_t broadcast = kNone;
-  AxisSet rows = 0;          // the axes that reuse `panel`
-  bool is_gathered = false;  // one of the two is loaded indirectly
-};
-Matmul match_matmul(const Nest& nest, int column);
 
 // The axis along which the access is contiguous, or kNone.
 int unit_axis(const Access& access);

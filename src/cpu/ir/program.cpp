@@ -19,6 +19,7 @@ void print(std::ostream& out, const Access& access, ExprId indirect) {
   }
   if (indirect != kNone) out << " + e" << indirect;
   out << ']';
+  if (access.fields > 1) out << " in " << access.bits() << " bits";
 }
 
 void print(std::ostream& out, const Nest& nest, const Expr& expr) {
@@ -39,18 +40,22 @@ void print(std::ostream& out, const Nest& nest, const Expr& expr) {
 
 std::ostream& operator<<(std::ostream& out, const Nest& nest) {
   constexpr const char* kRoles[] = {"", " serial", " reduce"};
-  constexpr const char* kLoops[] = {"", " row", " vector"};
+  constexpr const char* kLoops[] = {"", " row", " vector", " block", " unrolled", " word"};
   out << "  nest";
   for (int index = 0; index < nest.rank(); ++index) {
     const Axis& axis = nest.axes[index];
     out << " (i" << index << '<' << axis.extent << kRoles[static_cast<int>(axis.role)]
         << kLoops[static_cast<int>(axis.loop)];
     if (axis.tile != kNone) out << " tile" << static_cast<int>(axis.tile);
+    if (axis.tile_scale != 1) out << '*' << axis.tile_scale;
     out << ')';
   }
   const Schedule& schedule = nest.schedule;
   out << ' ' << schedule.rows << 'x' << schedule.vectors << 'x' << schedule.lanes;
+  if (schedule.dot) out << ' ' << schedule.dot->name;
+  if (schedule.taps > 0) out << " sliding";
   if (schedule.rows_inside) out << " rows-inside";
+  if (schedule.panels_per_run > 1) out << " by " << schedule.panels_per_run;
   if (schedule.interleaves_rows) out << " interleaved";
   if (schedule.prefetches) out << " prefetch";
   if (std::ranges::any_of(nest.accesses, &Access::is_transposed)) out << " transposed";

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "cpu/ir/matmul.h"
 #include "cpu/ir/nest.h"
 #include "ir/graph.h"
 
@@ -19,7 +20,7 @@ struct Array {
     Scalars,     // the run's scalars
     Output,      // a new buffer
     HostResult,  // memory that a host call returns
-    Prepacked,   // derived from argument `index` alone, and kept with that buffer
+    Prepacked,   // derived from constant arguments alone, and cached with argument `index`
     Scratch,     // at `offset` in each thread's own memory, holding one tile's part at a time
   };
   Kind kind = Kind::Temporary;
@@ -28,6 +29,9 @@ struct Array {
   bool is_donated = false;
   bool is_output = false;
   bool is_undoable = false;  // an edit of a donated argument, which can be undone
+  bool has_nibbles = false;  // an argument of bytes whose values all fit in four bits
+  // A Prepacked array that holds all of its argument, which can therefore give up its own memory.
+  bool replaces_source = false;
   int64_t offset = 0;
   ArrayId lives_in = kNone;  // the array whose memory this one takes over
 
@@ -79,7 +83,7 @@ struct Kernel {
 
   // How many points of a stage's axis one tile has at most.
   int64_t tile_extent(const Axis& axis) const {
-    return axis.tile == kNone ? axis.extent : tile[axis.tile];
+    return axis.tile == kNone ? axis.extent : tile[axis.tile] * axis.tile_scale;
   }
 
   // The array whose elements the kernel only copies to the same places of another, or kNone.

@@ -6,9 +6,9 @@
 
 namespace quickmatch::cpu {
 
-// Where a matmul's panel operand is computed, element by element, from one argument that is not
-// overwritten (a cast, a Winograd transform), marks it Prepacked and moves its kernels to the
-// front.
+// Marks as Prepacked what a matmul reads that is computed from its weights alone, and moves the
+// kernels that compute it to the front. That is a panel operand made from one argument, element by
+// element (a cast, a Winograd transform), and the scales and column sums of quantized weights.
 void prepack_weights(Program& program, const Machine& machine);
 
 }  // namespace quickmatch::cpu

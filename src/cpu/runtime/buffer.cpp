@@ -4,7 +4,9 @@
 #include <atomic>
 #include <cstring>
 
+#include "backend/metrics.h"
 #include "support/allocator.h"
+#include "support/lru_cache.h"
 #include "support/rounding.h"
 
 namespace quickmatch::cpu {
@@ -13,6 +15,19 @@ namespace {
 constexpr size_t kMaxPackedFormsPerBuffer = 64;  // a transposed convolution packs each phase apart
 
 std::atomic<int64_t> prepacked_bytes = 0;
+std::atomic<int64_t> buffer_count = 0;
+
+// The bits that are set in any of the bytes, after adding `bias`. It stops at one of the high four.
+uint8_t bits_in_use(std::span<const uint8_t> bytes, uint8_t bias) {
+  constexpr size_t kRun = 256;  // a fixed length, which the C++ compiler vectorizes
+  uint8_t bits = 0;
+  for (; bytes.size() >= kRun && bits < 16; bytes = bytes.subspan(kRun)) {
+    for (size_t index = 0; index < kRun; ++index) bits |= static_cast<uint8_t>(bytes[index] + bias);
+  }
+  for (const uint8_t byte : bytes.first(std::min(kRun, bytes.size())))
+    bits |= static_cast<uint8_t>(byte + bias);
+  return bits;
+}
 
 }  // namespace
 
@@ -33,31 +48,106 @@ void copy_bytes(void* destination, const void* source, int64_t bytes, const Thre
   });
 }
 
+struct HostBuffer::Derived {
+  // The limits are for a buffer that is read in ever new ways, such as slices of a table.
+  explicit Derived(int64_t size)
+      : forms({.entries = kMaxPackedFormsPerBuffer, .weight = 8 * size + (1 << 20)}) {}
+
+  void keep(const std::string& key, HostMemory memory, int64_t bytes) {
+    const int64_t before = forms.weight();
+    forms.insert(key, std::move(memory), bytes);
+    prepacked_bytes += forms.weight() - before;
+  }
+
+  LruCache<std::string, HostMemory> forms;
+  // The form that the plain bytes can be rebuilt from, which is never evicted.
+  std::string whole_key;
+  HostMemory whole;
+  Unpack unpack;
+  std::array<std::optional<Bounds>, 2> bounds;  // unsigned, and signed
+};
+
+HostBuffer::HostBuffer(HostMemory memory, int64_t size, PoolRef pool)
+    : memory_(std::move(memory)), size_(size), serial_(++buffer_count), pool_(std::move(pool)) {}
+
 HostBuffer::~HostBuffer() {
-  if (packed_) prepacked_bytes -= packed_->weight();
+  if (derived_) prepacked_bytes -= derived_->forms.weight();
+}
+
+HostBuffer::Derived& HostBuffer::derived() {
+  if (!derived_) derived_ = std::make_unique<Derived>(size_);
+  return *derived_;
+}
+
+HostMemory HostBuffer::plain_or_rebuilt() const {
+  if (memory_ || !derived_ || !derived_->whole) return memory_;
+  static std::atomic<int64_t>& rebuilt = counter("WeightsUnpacked");
+  ++rebuilt;
+  HostMemory plain = allocate(size_);
+  derived_->unpack(derived_->whole.get(), plain.get());
+  return plain;
+}
+
+HostMemory HostBuffer::host_memory() const {
+  const std::scoped_lock lock(mutex_);
+  return plain_or_rebuilt();
+}
+
+HostMemory HostBuffer::plain_memory() {
+  const std::scoped_lock lock(mutex_);
+  is_read_plain_ = true;
+  if (!memory_) memory_ = plain_or_rebuilt();
+  return memory_;
 }
 
 void HostBuffer::download(int64_t offset, int64_t bytes, void* destination) const {
   require(offset >= 0 && bytes >= 0 && offset + bytes <= size_, "cannot read ", bytes,
           " bytes at offset ", offset, " of a buffer of ", size_);
-  copy_bytes(destination, static_cast<const char*>(memory_.get()) + offset, bytes, *pool_);
+  copy_bytes(destination, static_cast<const char*>(host_memory().get()) + offset, bytes, *pool_);
+}
+
+Bounds HostBuffer::bounds_as(DType dtype) {
+  const std::scoped_lock lock(mutex_);
+  std::optional<Bounds>& bounds = derived().bounds[is_signed(dtype)];
+  if (bounds) return *bounds;
+  const HostMemory plain = plain_or_rebuilt();
+  const std::span bytes(static_cast<const uint8_t*>(plain.get()), size_);
+  const uint8_t bias = is_signed(dtype) ? 8 : 0;
+  if (bits_in_use(bytes, 0) == 0) return *(bounds = Bounds{});
+  return *(bounds = bits_in_use(bytes, bias) < 16 ? Bounds{-bias, 15 - bias} : Bounds::of(dtype));
 }
 
 HostMemory HostBuffer::find_packed(const std::string& key) {
   const std::scoped_lock lock(mutex_);
-  const HostMemory* found = packed_ ? packed_->find(key) : nullptr;
+  if (!derived_) return nullptr;
+  if (derived_->whole_key == key) return derived_->whole;
+  const HostMemory* found = derived_->forms.find(key);
   return found == nullptr ? nullptr : *found;
 }
 
 void HostBuffer::keep_packed(const std::string& key, HostMemory memory, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  if (prepacked_bytes + bytes > prepack_budget()) return;
-  // The limits are for a buffer that is read in ever new ways, such as slices of a table.
-  const CacheLimits limits{.entries = kMaxPackedFormsPerBuffer, .weight = 8 * size_ + (1 << 20)};
-  if (!packed_) packed_ = std::make_unique<LruCache<std::string, HostMemory>>(limits);
-  const int64_t before = packed_->weight();
-  packed_->insert(key, std::move(memory), bytes);
-  prepacked_bytes += packed_->weight() - before;
+  if (prepacked_bytes + bytes <= prepack_budget()) derived().keep(key, std::move(memory), bytes);
+}
+
+void HostBuffer::replace_with_packed(const std::string& key, HostMemory memory, int64_t bytes,
+                                     Unpack unpack) {
+  const std::scoped_lock lock(mutex_);
+  Derived& own = derived();
+  if (own.whole || !unpack) return own.keep(key, std::move(memory), bytes);
+  own.whole_key = key;
+  own.whole = std::move(memory);
+  own.unpack = std::move(unpack);
+  if (!is_read_plain_) memory_.reset();
+}
+
+HostBuffer& buffer_of(std::span<const Argument> arguments, int64_t index, int64_t bytes) {
+  require(index < std::ssize(arguments) && arguments[index].buffer != nullptr, "argument ", index,
+          " is missing");
+  const auto& [buffer, offset] = arguments[index];
+  require(offset >= 0 && offset + bytes <= buffer->size(), "argument ", index, " needs ", bytes,
+          " bytes at offset ", offset, " but has ", buffer->size());
+  return static_cast<HostBuffer&>(*buffer);
 }
 
 }  // namespace quickmatch::cpu

@@ -6,7 +6,7 @@
 
 #include "backend/backend.h"
 #include "cpu/runtime/thread_pool.h"
-#include "support/lru_cache.h"
+#include "passes/bounds.h"
 
 namespace quickmatch::cpu {
 
@@ -16,30 +16,52 @@ int64_t prepack_budget();
 // Large copies are shared out among the pool's threads.
 void copy_bytes(void* destination, const void* source, int64_t bytes, const ThreadPool& pool);
 
+// Its value never changes, but the form in which it is held may: once a packed copy holds all of
+// it, the plain bytes are dropped, and are rebuilt for whoever asks.
 class HostBuffer final : public Buffer {
  public:
-  HostBuffer(HostMemory memory, int64_t size, PoolRef pool)
-      : memory_(std::move(memory)), size_(size), pool_(std::move(pool)) {}
+  using Unpack = std::function<void(const void* packed, void* plain)>;
+
+  HostBuffer(HostMemory memory, int64_t size, PoolRef pool);
   ~HostBuffer() override;
   HostBuffer(const HostBuffer&) = delete;
   HostBuffer& operator=(const HostBuffer&) = delete;
 
   int64_t size() const override { return size_; }
-  const void* host_data() const override { return memory_.get(); }
+  HostMemory host_memory() const override;
   void download(int64_t offset, int64_t bytes, void* destination) const override;
-  const HostMemory& memory() const { return memory_; }
+  int64_t serial() const { return serial_; }  // never used twice
+  // As host_memory, for a program that reads the plain bytes in each run. So they are kept for
+  // good.
+  HostMemory plain_memory();
+
+  // Bounds on its bytes as `dtype`: only zero, what fits four bits, or the whole type.
+  Bounds bounds_as(DType dtype);
 
   // The prepacked form of these bytes that has this key, or null.
   HostMemory find_packed(const std::string& key);
   // Caches a prepacked form, if the budget allows.
   void keep_packed(const std::string& key, HostMemory memory, int64_t bytes);
+  // Keeps a form whatever the budget, and in place of the plain bytes unless a program reads those.
+  // `unpack` is null if the form holds only a part.
+  void replace_with_packed(const std::string& key, HostMemory memory, int64_t bytes, Unpack unpack);
 
  private:
+  struct Derived;  // most buffers have none
+
+  Derived& derived();
+  HostMemory plain_or_rebuilt() const;
+
   HostMemory memory_;
   int64_t size_;
+  int64_t serial_;
   PoolRef pool_;
-  std::mutex mutex_;
-  std::unique_ptr<LruCache<std::string, HostMemory>> packed_;  // most buffers have none
+  mutable std::mutex mutex_;
+  bool is_read_plain_ = false;
+  std::unique_ptr<Derived> derived_;
 };
+
+// Throws Error unless there is such an argument, with that many bytes.
+HostBuffer& buffer_of(std::span<const Argument> arguments, int64_t index, int64_t bytes);
 
 }  // namespace quickmatch::cpu

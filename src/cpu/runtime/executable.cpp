@@ -81,7 +81,7 @@ class CpuExecutable final : public Executable {
     for (size_t position = 0; position < program.steps.size(); ++position) {
       const Step& step = program.steps[position];
       for_each_use(step, [&](ArrayId id, bool /*is_write*/) {
-        last_use[id] = static_cast<int>(tasks_.size());
+        if (!program.is_prepack_step(step)) last_use[id] = static_cast<int>(tasks_.size());
       });
       if (const auto* kernel = std::get_if<Kernel>(&step)) {
         Launch launch(*kernel, program, next_code, tuning);
@@ -132,7 +132,7 @@ class CpuExecutable final : public Executable {
     auto undo = llvm::make_scope_exit([&] {
       while (edits > 0) undoing_[--edits].run(run);
     });
-    std::vector<double> seconds(profile_ ? tasks_.size() : 0);
+    std::vector<Profile::Times> times(profile_ ? tasks_.size() : 0);
     for (size_t position = 0; position <= tasks_.size(); ++position) {
       if (position == commit_point_) {
         wrap_outputs(run, results);
@@ -145,6 +145,7 @@ class CpuExecutable final : public Executable {
       }
       const Task& task = tasks_[position];
       const Clock::time_point start = profile_ ? Clock::now() : Clock::time_point();
+      if (profile_) run.stage_seconds = &times[position].stage_seconds;
       if (options.observer != nullptr) options.observer->begin(task.origins, task.producers);
       if (const auto* launch = std::get_if<Launch>(&task.work)) {
         launch->run(run);
@@ -156,9 +157,12 @@ class CpuExecutable final : public Executable {
       }
       if (options.observer != nullptr) options.observer->end();
       for (const ArrayId id : task.releases) run.owners[id].reset();
-      if (profile_) seconds[position] = std::chrono::duration<double>(Clock::now() - start).count();
+      if (profile_) {
+        times[position].seconds = std::chrono::duration<double>(Clock::now() - start).count();
+        run.stage_seconds = nullptr;
+      }
     }
-    if (profile_) profile_->record(seconds);
+    if (profile_) profile_->record(times);
     return results;
   }
 
@@ -182,15 +186,8 @@ class CpuExecutable final : public Executable {
       if (array.kind == Array::Kind::Scalars) run.addresses[id] = arena + arena_bytes_;
       if (array.kind == Array::Kind::Output) run.own(id, allocate(array.bytes));
       if (array.kind != Array::Kind::Argument) continue;
-      require(
-          array.index < std::ssize(run.arguments) && run.arguments[array.index].buffer != nullptr,
-          "argument ", array.index, " is missing");
-      const int64_t offset = run.arguments[array.index].offset;
-      const auto& buffer = static_cast<const HostBuffer&>(*run.arguments[array.index].buffer);
-      require(offset >= 0 && offset + array.bytes <= buffer.size(), "argument ", array.index,
-              " needs ", array.bytes, " bytes at offset ", offset, " but has ", buffer.size());
-      run.addresses[id] = static_cast<char*>(buffer.memory().get()) + offset;
-      if (array.is_output) run.owners[id] = buffer.memory();
+      run.own(id, buffer_of(run.arguments, array.index, array.bytes).plain_memory(),
+              run.arguments[array.index].offset);
     }
   }
 

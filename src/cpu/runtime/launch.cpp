@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstring>
 
 #include "support/rounding.h"
@@ -46,7 +47,9 @@ class Launch::Worker {
       : launch_(launch),
         scratch_(run.workspace + thread * run.workspace_bytes),
         frames_(reinterpret_cast<int64_t*>(scratch_ + launch.scratch_bytes_)),
-        position_(launch.counts_.size(), 0) {
+        position_(launch.counts_.size(), 0),
+        stage_seconds_(thread == 0 ? run.stage_seconds : nullptr) {
+    if (stage_seconds_ != nullptr) stage_seconds_->resize(launch.stages_.size());
     std::ranges::copy(launch.frames_, frames_);
     if (const Prefetch& ahead = launch.prefetch_; ahead.array != kNone) {
       prefetch_ = reinterpret_cast<intptr_t>(run.addresses[ahead.array]) + ahead.first_byte;
@@ -106,9 +109,17 @@ class Launch::Worker {
       frames_[stage.frame + FrameLayout::is_last_range()] = is_last_range;
       frames_[stage.frame + FrameLayout::prefetch_address()] = prefetch_ + distance;
       frames_[stage.frame + FrameLayout::prefetch_step()] = step;
-      if (!is_empty) stage.code(frames_ + stage.frame);
+      if (!is_empty) run_stage(stage);
     }
     has_started_ = true;
+  }
+
+  void run_stage(const Stage& stage) {
+    if (stage_seconds_ == nullptr) return stage.code(frames_ + stage.frame);
+    const auto start = std::chrono::steady_clock::now();
+    stage.code(frames_ + stage.frame);
+    (*stage_seconds_)[&stage - launch_.stages_.data()] +=
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
   const Launch& launch_;
@@ -116,6 +127,7 @@ class Launch::Worker {
   int64_t* frames_;
   int64_t prefetch_ = 0;
   Dims position_;
+  std::vector<double>* stage_seconds_;
   bool has_started_ = false;
 };
 
@@ -141,7 +153,11 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
   bindings_.reserve(6 * kernel.stages.size());
   stages_.reserve(kernel.stages.size());
   Halo halo = kernel.halo;
-  const auto halo_of = [&](int grid_axis) { return grid_axis == halo.grid_axis ? halo : Halo(); };
+  const auto halo_of = [&](const Axis& axis) {
+    return axis.tile == halo.grid_axis
+               ? halo
+               : Halo{.scale = axis.tile_scale, .after = axis.tile_scale - 1};
+  };
   for (const Nest& nest : kernel.stages) {
     const FrameLayout layout(nest);
     Stage& stage =
@@ -151,7 +167,7 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
       if (nest.axes[axis].tile == kNone) continue;
       stage.grid_axes |= only(nest.axes[axis].tile);
       stage.ranges.push_back({stage.frame + FrameLayout::begin(axis), nest.axes[axis].tile,
-                              nest.axes[axis].extent, halo_of(nest.axes[axis].tile)});
+                              nest.axes[axis].extent, halo_of(nest.axes[axis])});
       if (nest.axes[axis].tile == halo.grid_axis) halo_range_ = stage.ranges.back();
     }
     for (int index = 0; index < std::ssize(nest.accesses); ++index) {
@@ -165,9 +181,9 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
       frames_[word] += array.offset;
       for (int axis = 0; axis < nest.rank(); ++axis) {
         if (nest.axes[axis].tile == kNone || access.strides[axis] == 0) continue;
-        stage.rebases.push_back({word, nest.axes[axis].tile,
-                                 frames_[stage.frame + layout.stride(index, axis)] *
-                                     halo_of(nest.axes[axis].tile).scale});
+        stage.rebases.push_back(
+            {word, nest.axes[axis].tile,
+             frames_[stage.frame + layout.stride(index, axis)] * halo_of(nest.axes[axis]).scale});
       }
     }
     if (!stage.ranges.empty()) halo = {};

@@ -1,8 +1,13 @@
 #include "cpu/runtime/prepacker.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include <algorithm>
 
+#include "backend/metrics.h"
+#include "cpu/runtime/unpack.h"
 #include "support/allocator.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::cpu {
 
@@ -23,6 +28,8 @@ Prepacker::Prepacker(const Program& program, std::vector<Launch> launches)
       forms_.push_back(form_of(id, program, writers));
     });
   }
+  // Whatever else is derived from a weight is made while the plain bytes are still there.
+  std::ranges::stable_partition(forms_, std::not_fn(&PackedForm::replaces_source));
 }
 
 Prepacker::PackedForm Prepacker::form_of(ArrayId kept, const Program& program,
@@ -38,43 +45,79 @@ Prepacker::PackedForm Prepacker::form_of(ArrayId kept, const Program& program,
         form.key += code_key(nest);
         append_frame(nest, words);
         for_each_use(nest, [&](ArrayId id, bool /*is_write*/) {
-          if (program.arrays[id].kind != Array::Kind::Prepacked) return words.push_back(kNone);
-          const auto* known = std::ranges::find(form.arrays, id, &Sized::id);
-          words.push_back(known - form.arrays.begin());
-          if (known == form.arrays.end()) form.arrays.push_back({id, program.arrays[id].bytes});
+          const Array& array = program.arrays[id];
+          if (array.kind == Array::Kind::Scratch) return words.push_back(kNone);
+          const bool is_source = array.kind == Array::Kind::Argument;
+          auto& list = is_source ? form.sources : form.arrays;
+          const auto* known = std::ranges::find(list, id, &Sized::id);
+          words.push_back(2 * (known - list.begin()) + (is_source ? 1 : 0));
+          if (known == list.end()) list.push_back({id, array.bytes, array.index});
         });
       }
     }
   }
   form.key.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
   std::ranges::sort(form.launches);
+  form.replaces_source = program.arrays[kept].replaces_source;
+  if (form.replaces_source && form.launches.size() == 1 && form.sources.size() == 1) {
+    const Nest& copy = std::get<Kernel>(program.steps[form.launches[0]]).stages.back();
+    if (is_reversible(copy, form.sources[0].bytes)) form.reversible = std::make_shared<Nest>(copy);
+  }
   return form;
 }
 
-void Prepacker::bind(RunState& run) const {
-  for (const PackedForm& form : forms_) {
-    const Argument& argument = run.arguments[form.argument];
-    auto& source = static_cast<HostBuffer&>(*argument.buffer);
-    const std::string placed =
-        argument.offset == 0 ? "" : form.key + std::to_string(argument.offset);
-    const std::string& key = argument.offset == 0 ? form.key : placed;
-    const auto [kept, bytes] = form.arrays.front();
-    if (HostMemory found = source.find_packed(key)) {
-      run.own(kept, std::move(found));
-      continue;
-    }
-    // An intermediate may itself be a cached array of this run, so it is restored afterwards.
-    std::vector<HostMemory> displaced;
-    for (const auto [id, size] : form.arrays) {
-      displaced.push_back(run.owners[id]);
-      run.own(id, allocate(size));
-    }
-    for (const int position : form.launches) launches_[position].run(run);
-    for (size_t index = 1; index < form.arrays.size(); ++index) {
-      run.own(form.arrays[index].id, std::move(displaced[index]));
-    }
-    source.keep_packed(key, run.owners[kept], bytes);
+HostMemory Prepacker::pack(const PackedForm& form, RunState& run) const {
+  static std::atomic<int64_t>& packed = counter("WeightsPrepacked");
+  ++packed;
+  // The rest of the run may use some of these arrays itself, so they are restored afterwards.
+  llvm::SmallVector<std::tuple<ArrayId, HostMemory, char*>, 4> displaced;
+  for (const auto& [id, bytes, argument] : llvm::concat<const Sized>(form.arrays, form.sources)) {
+    displaced.emplace_back(id, run.owners[id], run.addresses[id]);
   }
+  for (const Sized& array : form.arrays) run.own(array.id, allocate(array.bytes));
+  for (const auto& [id, bytes, argument] : form.sources) {
+    run.own(id, buffer_of(run.arguments, argument, bytes).host_memory(),
+            run.arguments[argument].offset);
+  }
+  for (const int position : form.launches) launches_[position].run(run);
+  HostMemory result = run.owners[form.arrays[0].id];
+  for (auto& [id, owner, address] : displaced)
+    std::tie(run.owners[id], run.addresses[id]) = std::pair(std::move(owner), address);
+  return result;
+}
+
+void Prepacker::bind(RunState& run) const {
+  bool has_replaced = false;
+  for (const PackedForm& form : forms_) {
+    HostBuffer& owner = buffer_of(run.arguments, form.argument, 0);
+    std::string placed;  // stays empty in the usual case of one whole buffer
+    for (const auto& [id, bytes, argument] : form.sources) {
+      const int64_t offset = run.arguments[argument].offset;
+      const int64_t serial =
+          argument == form.argument ? 0 : buffer_of(run.arguments, argument, bytes).serial();
+      if (form.sources.size() > 1 || offset != 0) placed += bytes_of(std::array{serial, offset});
+    }
+    const std::string& key = placed.empty() ? form.key : placed.insert(0, form.key);
+    const Sized& kept = form.arrays.front();
+    HostMemory memory = owner.find_packed(key);
+    if (!memory) {
+      memory = pack(form, run);
+      if (form.replaces_source) {
+        HostBuffer::Unpack reverse;
+        if (form.reversible && form.sources[0].bytes == owner.size()) {
+          reverse = [copy = form.reversible](const void* packed, void* plain) {
+            unpack(*copy, packed, plain);
+          };
+        }
+        owner.replace_with_packed(key, memory, kept.bytes, std::move(reverse));
+        has_replaced = true;
+      } else {
+        owner.keep_packed(key, memory, kept.bytes);
+      }
+    }
+    run.own(kept.id, std::move(memory));
+  }
+  if (has_replaced) release_cached_memory();
 }
 
 }  // namespace quickmatch::cpu

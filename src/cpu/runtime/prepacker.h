@@ -23,18 +23,24 @@ class Prepacker {
   struct Sized {
     ArrayId id;
     int64_t bytes;
+    int32_t argument = kNone;
   };
   struct PackedForm {
-    int32_t argument;
+    int32_t argument;  // whose buffer caches it
     // Describes the packing kernels fully, and nothing of the program around them, so that programs
     // for other shapes of input find the same array.
     std::string key;
     llvm::SmallVector<int, 1> launches;
-    llvm::SmallVector<Sized, 1> arrays;  // the first is cached, and the rest are intermediates
+    llvm::SmallVector<Sized, 1> arrays;   // the first is cached, and the rest are intermediates
+    llvm::SmallVector<Sized, 1> sources;  // the arguments that it is made from
+    bool replaces_source = false;
+    std::shared_ptr<const Nest> reversible;  // the copy, if that holds all of its source
   };
 
   static PackedForm form_of(ArrayId kept, const Program& program,
                             const std::vector<llvm::SmallVector<int, 1>>& writers);
+
+  HostMemory pack(const PackedForm& form, RunState& run) const;
 
   std::vector<Launch> launches_;
   std::vector<PackedForm> forms_;

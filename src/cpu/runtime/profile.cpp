@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <fstream>
 
 #include "support/errors.h"
@@ -20,11 +21,11 @@ Profile::Profile(const Program& program, const std::filesystem::path& directory)
   write();
 }
 
-void Profile::record(std::span<const double> seconds) {
+void Profile::record(std::span<const Times> times) {
   const std::scoped_lock lock(mutex_);
-  const std::span<double> shortest = std::span(shortest_).last(seconds.size());
-  for (size_t step = 0; step < seconds.size(); ++step) {
-    if (runs_ == 0 || seconds[step] < shortest[step]) shortest[step] = seconds[step];
+  const std::span<Times> shortest = std::span(shortest_).last(times.size());
+  for (size_t step = 0; step < times.size(); ++step) {
+    if (runs_ == 0 || times[step].seconds < shortest[step].seconds) shortest[step] = times[step];
   }
   if (std::has_single_bit(++runs_)) write();
 }
@@ -33,7 +34,13 @@ void Profile::write() const {
   std::ofstream file(path_);
   file << runs_ << " runs\n";
   for (size_t step = 0; step < steps_.size(); ++step) {
-    file << "\nstep " << step << ": " << shortest_[step] * 1e6 << " us\n" << steps_[step];
+    const auto& [seconds, stage_seconds] = shortest_[step];
+    file << "\nstep " << step << ": " << seconds * 1e6 << " us";
+    if (stage_seconds.size() > 1) {
+      file << ", by nest";
+      for (const double stage : stage_seconds) file << ' ' << std::lround(stage * 1e6);
+    }
+    file << '\n' << steps_[step];
   }
 }
 

@@ -16,16 +16,20 @@ class Profile {
   // Writes a new file in `directory`.
   Profile(const Program& program, const std::filesystem::path& directory);
 
-  // The seconds that the program's last steps took in one run. The file is brought up to date after
-  // the first, second, fourth, eighth... run.
-  void record(std::span<const double> seconds);
+  struct Times {
+    double seconds = 0;
+    std::vector<double> stage_seconds;  // on the first thread
+  };
+  // What the program's last steps took in one run. The file is brought up to date after the first,
+  // second, fourth, eighth... run.
+  void record(std::span<const Times> times);
 
  private:
   void write() const;
 
   std::filesystem::path path_;
   std::vector<std::string> steps_;
-  std::vector<double> shortest_;
+  std::vector<Times> shortest_;
   uint64_t runs_ = 0;
   std::mutex mutex_;
 };

@@ -19,9 +19,10 @@ struct RunState {
   HostMemory arena;
   char* workspace = nullptr;  // for each thread, `workspace_bytes` of scratch and frames
   int64_t workspace_bytes = 0;
+  std::vector<double>* stage_seconds = nullptr;  // if set, a launch times its first thread here
 
-  void own(ArrayId id, HostMemory memory) {
-    addresses[id] = static_cast<char*>(memory.get());
+  void own(ArrayId id, HostMemory memory, int64_t offset = 0) {
+    addresses[id] = static_cast<char*>(memory.get()) + offset;
     owners[id] = std::move(memory);
   }
 };

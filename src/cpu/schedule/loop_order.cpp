@@ -6,6 +6,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "support/rounding.h"
+
 namespace quickmatch::cpu {
 
 void order_loops(Nest& nest, const Tuning& tuning) {
@@ -61,9 +63,21 @@ void order_strips_and_panels(Nest& nest, const Kernel& kernel, const Target& tar
   const int column = nest.vector_axis();
   const Matmul matmul = match_matmul(nest, column);
   if (matmul.rows == 0 || matmul.broadcast == kNone) return;
-  int64_t bytes = size_of(nest.accesses[matmul.panel].dtype);
-  for (int axis = column; axis < nest.rank(); ++axis) bytes *= kernel.tile_extent(nest.axes[axis]);
+  int64_t elements = 1;
+  for (int axis = column; axis < nest.rank(); ++axis)
+    elements *= kernel.tile_extent(nest.axes[axis]);
+  const int64_t bytes = nest.accesses[matmul.panel].bytes(elements);
   const Tuning::Matmul& tuning = target.tuning.matmul;
+  if (nest.schedule.uses_matrix_unit()) {
+    // It prefetches a run ahead, so only the first run waits for memory.
+    const int64_t panels =
+        divide_up(kernel.tile_extent(nest.axes[column]), nest.schedule.columns());
+    nest.schedule.rows_inside = nest.schedule.prefetches;
+    if (!nest.schedule.prefetches) return;
+    nest.schedule.panels_per_run = static_cast<int16_t>(std::clamp<int64_t>(
+        share_of(target.l2_bytes, tuning.unit_run_l2) * panels / bytes, 1, panels));
+    return;
+  }
   nest.schedule.rows_inside =
       bytes > share_of(target.l2_bytes, tuning.block_l2) ||
       (nest.points(matmul.rows) <= tuning.few_rows && bytes > target.l1_bytes);

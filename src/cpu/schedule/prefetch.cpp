@@ -13,8 +13,13 @@ void plan_prefetch(Kernel& kernel, const Program& program, const Tuning& tuning)
     return;
   }
   const Matmul matmul = match_matmul(nest, nest.vector_axis());
-  if (matmul.rows == 0 || matmul.broadcast == kNone || matmul.is_gathered) return;
+  if (matmul.rows == 0 || matmul.broadcast == kNone || matmul.is_gathered || nest.schedule.taps > 0)
+    return;
+  if ((nest.axes_with(Loop::Block) | nest.axes_with(Loop::Unrolled)) != 0 ||
+      (nest.schedule.dot && nest.schedule.dot->side() > 1))
+    return;
   const Access& panel = nest.accesses[matmul.panel];
+  if (nest.schedule.dot && panel.panel_axis == kNone) return;  // it is packed tile by tile
   const Array::Kind kind = program.arrays[panel.array].kind;
   if (kind != Array::Kind::Prepacked && kind != Array::Kind::Argument) return;
 
@@ -38,7 +43,7 @@ void plan_prefetch(Kernel& kernel, const Program& program, const Tuning& tuning)
   const int64_t size = size_of(panel.dtype);
   kernel.prefetch = {panel.array, (panel.offset + block) * size,
                      round_up(elements, block) * size / tiles,
-                     divide_up(nest.schedule.columns() * size, strips)};
+                     divide_up(nest.schedule.columns() * panel.fields * size, strips)};
 }
 
 }  // namespace quickmatch::cpu

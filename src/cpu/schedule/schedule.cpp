@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "cpu/schedule/cost_model.h"
+#include "cpu/schedule/dot_schedule.h"
 #include "cpu/schedule/loop_order.h"
 #include "cpu/schedule/packing.h"
 #include "cpu/schedule/partial_sums.h"
 #include "cpu/schedule/prefetch.h"
 #include "cpu/schedule/scratch.h"
 #include "cpu/schedule/shared_packs.h"
+#include "cpu/schedule/sliding_window.h"
 #include "cpu/schedule/tile_nest.h"
 #include "cpu/schedule/tile_stages.h"
 #include "cpu/schedule/vectorize.h"
@@ -64,7 +66,11 @@ class Scheduler {
         Nest copy = pack(nest, request, program_, array, machine_.target, &kernel);
         order_loops(kernel.stages.emplace_back(std::move(copy)), tuning_);
       }
-      if (!packs[index].empty()) nest.coalesce();
+      if (!packs[index].empty()) {
+        nest.prune();
+        nest.coalesce();
+        if (packs[index][0].along == Loop::Vector) reroll(nest);
+      }
       if (kernel.sequential_axes > 0) carry_partial_sums(nest, kernel, program_);
       order_strips_and_panels(nest, kernel, machine_.target);
       kernel.stages.push_back(std::move(nest));
@@ -75,10 +81,19 @@ class Scheduler {
   // Returns the operands that are left to be packed tile by tile.
   PackRequests schedule_inner_loops(Nest& nest, Kernel& kernel) {
     nest.coalesce();
-    const double cycles = vectorize(nest, program_, machine_.target);
+    const std::optional<double> dot_cycles = schedule_dot(nest, kernel, program_, machine_.target);
+    const double cycles = dot_cycles ? *dot_cycles : vectorize(nest, program_, machine_.target);
     kernel.cycles += std::max(cycles, memory_cycles(nest, tuning_));
     if (kernel.stages.size() > 1) limit_rows(nest);
     order_loops(nest, tuning_);
+    if (dot_cycles) {
+      PackRequests requests = plan_dot_packs(
+          nest, program_, tuning_,
+          [&](const PackRequest& request) { return shared_packs_.share(nest, request, copies_); });
+      order_loops(nest, tuning_);
+      return requests;
+    }
+    slide_window(nest, machine_.target);
     PackRequests requests = plan_packs(nest, program_, tuning_);
     const size_t wanted = requests.size();
     llvm::erase_if(requests, [&](const PackRequest& request) {

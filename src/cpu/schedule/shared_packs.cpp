@@ -12,7 +12,7 @@ ShortVector<int64_t, 16> key_of(const Nest& copy) {
                                   copy.vector_axis()};
   for (const Axis& axis : copy.axes) key.push_back(axis.extent);
   for (const Access& access : copy.accesses) {
-    key.insert(key.end(), {static_cast<int64_t>(access.dtype), access.offset});
+    key.insert(key.end(), {static_cast<int64_t>(access.dtype), access.fields, access.offset});
     key.insert(key.end(), access.strides.begin(), access.strides.end());
   }
   return key;
@@ -40,14 +40,18 @@ bool SharedPacks::share(Nest& nest, const PackRequest& request, std::vector<Step
       nest.points(access.axes()) * size_of(access.dtype) > source.bytes) {
     return false;
   }
-  const bool prepacks = source.is_constant() && source.bytes <= prepack_bytes_left_;
+  // A copy that replaces its source costs no memory.
+  const bool prepacks =
+      source.is_constant() && (request.replaces_source || source.bytes <= prepack_bytes_left_);
   const bool runs_first = program_.arrays[nest.output().array].kind == Array::Kind::Prepacked;
   if (!prepacks && (runs_first || readers_[source_id] < tuning.packing.min_kernels_to_share)) {
     return false;
   }
 
-  const ArrayId array = program_.add(
-      {.kind = prepacks ? Array::Kind::Prepacked : Array::Kind::Temporary, .index = source.index});
+  const ArrayId array =
+      program_.add({.kind = prepacks ? Array::Kind::Prepacked : Array::Kind::Temporary,
+                    .index = source.index,
+                    .replaces_source = prepacks && request.replaces_source});
   Kernel kernel;
   Nest& copy = kernel.stages.emplace_back(pack(nest, request, program_, array, machine_.target));
   order_loops(copy, tuning);
@@ -57,7 +61,7 @@ bool SharedPacks::share(Nest& nest, const PackRequest& request, std::vector<Step
     kernel.cycles = 2 * memory_cycles(copy, tuning);  // its shuffles take as long again
     tile_nest(kernel, {}, machine_);
     steps.emplace_back(std::move(kernel));
-    if (prepacks) prepack_bytes_left_ -= program_.arrays[array].bytes;
+    if (prepacks && !request.replaces_source) prepack_bytes_left_ -= program_.arrays[array].bytes;
   }
   return true;
 }

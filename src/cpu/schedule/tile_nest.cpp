@@ -40,7 +40,9 @@ class NestTiler {
     }
     AxisList order = list_of(nest_, nest_.axes_with(Role::Map));
     AxisList reduced = list_of(nest_, nest_.axes_with(Role::Reduce));
-    if (column == kNone || maps_lanes) tile_reduction(reduced, matmul);
+    // Weights that are unpacked in registers are read once, as they lie.
+    const bool streams_weights = nest_.axes_with(Loop::Unrolled) != 0 && !is_packed(matmul.panel);
+    if ((column == kNone || maps_lanes) && !streams_weights) tile_reduction(reduced, matmul);
     if (matmul.rows != 0) {
       tile_matmul(order, column, matmul);
     } else {
@@ -92,7 +94,7 @@ class NestTiler {
   int64_t step_bytes(int32_t index, int axis) const {
     const Access& access = nest_.accesses[index];
     const bool jumps = access.strides[axis] == 0 && (nest_.axes_of(index) & only(axis));
-    return jumps ? INT64_MAX : std::abs(access.strides[axis]) * size_of(access.dtype);
+    return jumps ? INT64_MAX : access.bytes(std::abs(access.strides[axis]));
   }
 
   // Whether each step of the sum goes to a far line of an array that is too large for the cache.
@@ -107,7 +109,9 @@ class NestTiler {
     const bool only_adds = std::ranges::all_of(nest_.exprs, [](const Expr& expr) {
       return expr.kind != Expr::Kind::Reduce || expr.op == Op::Add;
     });
-    const int64_t terms = nest_.points(nest_.axes_with(Role::Reduce));
+    // The terms in a word count as one.
+    const int64_t terms =
+        nest_.points(nest_.axes_with(Role::Reduce) & ~nest_.axes_with(Loop::Word));
     int64_t max_terms = sums.max_terms;
     if (matmul.rows != 0) {
       if (!is_packed(matmul.broadcast)) max_terms = sums.max_matmul_terms;
@@ -121,7 +125,9 @@ class NestTiler {
       std::ranges::stable_sort(reduced, std::greater(),
                                [&](int axis) { return step_bytes(matmul.panel, axis); });
     }
-    fit(reduced, share_of(max_terms, sums.range_fill));
+    const AxisSet whole = nest_.axes_with(Loop::Block) | nest_.axes_with(Loop::Unrolled);
+    llvm::erase_if(reduced, [&](int axis) { return nest_.axes[axis].loop != Loop::Plain; });
+    fit(reduced, share_of(max_terms, sums.range_fill) / nest_.points(whole));
   }
 
   void tile_evenly(const AxisList& mapped) {
@@ -162,8 +168,9 @@ class NestTiler {
     const AxisSet rows = nest_.axes_with(Loop::Row);
     const AxisSet batch = nest_.axes_with(Role::Map) & ~rows & ~only(column);
     const int64_t lane_bytes = size_of(DType::F32);
-    const int64_t depth_bytes = tile_points(nest_.axes_with(Role::Reduce)) *
-                                std::max(lane_bytes, size_of(nest_.accesses[matmul.panel].dtype));
+    const int64_t depth_bytes =
+        tile_points(nest_.axes_with(Role::Reduce) & ~nest_.axes_with(Loop::Word)) *
+        std::max(lane_bytes, size_of(nest_.accesses[matmul.panel].dtype));
     const bool streams = nest_.points(rows) <= tuning.few_rows && packs_.empty();
     const int64_t budget =
         share_of(machine_.target.l2_bytes, streams ? tuning.streamed_block_l2 : tuning.block_l2);

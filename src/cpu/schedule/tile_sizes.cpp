@@ -1,6 +1,7 @@
 #include "cpu/schedule/tile_sizes.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "support/rounding.h"
@@ -54,9 +55,20 @@ int64_t tile_unit(const Nest& nest, int axis, const Tuning& tuning) {
                ? columns
                : std::lcm(tuning.pointwise.split_multiple, columns);
   }
+  if (nest.axes[axis].loop > Loop::Vector) return nest.axes[axis].extent;
+  if (nest.schedule.dot && axis + std::popcount(nest.unrolled_axes()) + 1 == nest.rank()) {
+    return nest.schedule.words_per_step;
+  }
   const AxisSet rows = nest.axes_with(Loop::Row);
+  if (nest.schedule.taps > 0) {
+    if (axis + 1 == nest.rank()) return nest.schedule.taps;
+    if (only(axis) == std::bit_floor(rows)) return nest.schedule.rows;
+  }
   if (nest.axes[axis].loop != Loop::Row) return 1;
   if (rows == only(axis)) return nest.schedule.rows;
+  if (nest.schedule.uses_matrix_unit()) {
+    return std::bit_floor(rows) == only(axis) ? nest.schedule.rows / 2 : 1;
+  }
   // A transposed load runs on from one Row axis into the next, so the inner ones stay whole.
   const bool is_inner = (rows & (only(axis) - 1)) != 0;
   return is_inner && !nest.has_reduction() ? nest.axes[axis].extent : 1;

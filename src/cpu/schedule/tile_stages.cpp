@@ -23,7 +23,13 @@ void tile_stages(Kernel& kernel, const Machine& machine) {
       const int grid_axis = nest.axes[axis].tile;
       const int64_t own_unit = tile_unit(nest, axis, machine.tuning());
       const int64_t unit = std::lcm(units[grid_axis], own_unit);
-      const bool is_required = nest.axes[axis].loop == Loop::Vector || !nest.has_reduction();
+      // Panels, transposed squares and a matrix unit's tiles cannot start just anywhere.
+      const bool is_required =
+          llvm::any_of(nest.accesses,
+                       [&](const Access& access) {
+                         return access.panel_axis == axis || access.is_transposed;
+                       }) ||
+          nest.schedule.uses_matrix_unit();
       if (is_required || unit * machine.threads <= kernel.extents[grid_axis]) {
         units[grid_axis] = unit;
       }
@@ -49,8 +55,10 @@ void tile_stages(Kernel& kernel, const Machine& machine) {
     return;
   }
   const int64_t cached_points = share_of(machine.target.l2_bytes, tuning.tile_l2) / point_bytes;
-  const int64_t points = std::min(
-      {std::max(min_points, cached_points), max_points, divide_up(product(kernel.extents), tasks)});
+  const int64_t all = product(kernel.extents);
+  const int64_t task_points =
+      std::max(divide_up(all, tasks), std::min(min_points, all / machine.threads));
+  const int64_t points = std::min({std::max(min_points, cached_points), max_points, task_points});
   AxisList axes(rank);
   std::iota(axes.begin(), axes.end(), 0);
   kernel.tile = kernel.extents;

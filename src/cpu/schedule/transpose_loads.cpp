@@ -31,7 +31,7 @@ void transpose_loads(Nest& nest, const Tuning& tuning) {
   for (const Expr& expr : nest.exprs) {
     if (expr.kind != Expr::Kind::Load) continue;
     Access& access = nest.accesses[expr.value];
-    if (access.strides[column] == 0 || access.strides[column] == 1 ||
+    if (access.strides[column] == 0 || access.strides[column] == 1 || access.panel_axis != kNone ||
         nest.reuse(access) >= tuning.packing.min_reuse ||
         nest.is_indirect(static_cast<int32_t>(expr.value))) {
       continue;

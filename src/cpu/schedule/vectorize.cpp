@@ -33,15 +33,30 @@ void unroll_pointwise(Nest& nest, double arithmetic, const Tuning& tuning) {
 void tile_outer_product(Nest& nest, int accumulators, const Tuning::RegisterTile& tile) {
   const int column = nest.vector_axis();
   const int64_t needed = divide_up(nest.axes[column].extent, nest.schedule.lanes);
-  const AxisSet rows = match_matmul(nest, column).rows;
+  const Matmul matmul = match_matmul(nest, column);
+  const AxisSet rows = matmul.rows;
+  // The columns of a batched matmul are often a sequence, and each width would need new code.
+  const bool is_batched = nest.axes_with(Role::Map) != (rows | only(column));
   int vectors = tile.vectors;
-  if (rows == 0 || accumulators >= tile.wide_accumulators) {
+  if (rows == 0 || (is_batched && accumulators >= tile.wide_accumulators)) {
     vectors = tile.wide_vectors;
+  } else if (accumulators >= tile.wide_accumulators) {
+    vectors = std::ranges::min(
+        {tile.wide_vectors, tile.wide_vectors + 1, tile.wide_vectors - 1}, {}, [&](int width) {
+          // The last tile is computed whole or by half.
+          const int64_t rest = needed % width;
+          const int64_t half = divide_up(width, 2);
+          const int64_t wasted = rest == 0 ? 0 : (rest <= half ? half : width) - rest;
+          return static_cast<double>(needed + wasted) *
+                 (width == tile.wide_vectors ? 1 : tile.odd_width_cost);
+        });
   } else if (accumulators >= tile.odd_accumulators && needed % tile.vectors != 0 &&
              needed % tile.odd_vectors == 0 && needed < tile.odd_vectors_below) {
     vectors = tile.odd_vectors;
   }
-  vectors = static_cast<int>(std::min<int64_t>({vectors, needed, accumulators}));
+  if (!is_batched || needed <= tile.vectors)
+    vectors = static_cast<int>(std::min<int64_t>(vectors, needed));
+  vectors = std::min(vectors, accumulators);
   nest.schedule.vectors = vectors;
   nest.set_rows(rows, std::clamp(accumulators / vectors, 1, tile.max_rows));
 }

@@ -27,16 +27,17 @@ struct Tuning {
 
   // How many registers hold accumulators, and what shape they form.
   struct RegisterTile {
-    double light_body = 4;       // additions; up to this, a reduction's term needs few registers
-    double light_share = 0.75;   // of the registers, for accumulators; the rest hold operands
-    double heavy_share = 0.375;  // the same where each term has temporaries of its own
-    int max_rows = 8;            // each row's address takes a general-purpose register
-    int vectors = 2;             // with 12 accumulators, 6x2 has the fewest loads for each FMA
-    int wide_vectors = 4;        // and with 24, 6x4; also where there are no rows to reuse a load
-    int wide_accumulators = 24;  // from this many on, the tile is wide
-    int odd_vectors = 3;         // for an odd count of vectors, which two would not divide
-    int odd_accumulators = 12;   // fewer would leave a tile of three vectors too few rows
-    int odd_vectors_below = 12;  // over more vectors than this, one half-empty tile costs little
+    double light_body = 4;         // additions; up to this, a reduction's term needs few registers
+    double light_share = 0.75;     // of the registers, for accumulators; the rest hold operands
+    double heavy_share = 0.375;    // the same where each term has temporaries of its own
+    int max_rows = 8;              // each row's address takes a general-purpose register
+    int vectors = 2;               // with 12 accumulators, 6x2 has the fewest loads for each FMA
+    int wide_vectors = 4;          // and with 24, 6x4; also where there are no rows to reuse a load
+    int wide_accumulators = 24;    // from this many on, the tile is wide
+    double odd_width_cost = 1.04;  // of one vector more or fewer, which may divide the columns
+    int odd_vectors = 3;           // for an odd count of vectors, which two would not divide
+    int odd_accumulators = 12;     // fewer would leave a tile of three vectors too few rows
+    int odd_vectors_below = 12;    // over more vectors than this, one half-empty tile costs little
 
     // Where the lanes run along the sum, as in a matrix-vector product.
     int dot_rows = 4;                 // sums that share a load; each is a stream from memory
@@ -44,6 +45,13 @@ struct Tuning {
     int64_t min_tiled_dot_rows = 64;  // a shorter axis of the grid is needed to keep threads busy
     int64_t long_dot = 256;           // terms; rows this long are worth reading as far streams
   } register_tile;
+
+  // Reusing a sliding window's inputs in registers.
+  struct Window {
+    int min_registers = 32;  // with fewer, the taps leave room for too few sums
+    int64_t max_taps = 7;    // in a line; each takes a register
+    int min_rows = 4;        // fewer neighbours share too little
+  } window;
 
   // Nests with no reduction.
   struct Pointwise {
@@ -99,6 +107,7 @@ struct Tuning {
     int64_t min_strips = 2;           // with fewer strips of rows, nothing is reused from cache
     double block_l2 = 0.5;            // of L2, for a block of weights; rows stream through the rest
     double streamed_block_l2 = 0.25;  // with few rows, the next block arrives while one is in use
+    double unit_run_l2 = 0.05;        // for the panels that a matrix unit takes with each strip
     int64_t packed_rows_width = 4;    // blocks; rows are packed again for each block of columns
     int64_t packed_rows_height = 2;   // blocks' worth of packed rows, each read once per panel
     int64_t min_task_strips = 8;      // of rows in a task, to repay bringing in a block of weights
@@ -106,25 +115,47 @@ struct Tuning {
     int64_t weight_dominance = 2;     // weights this much larger than the rows are what is shared
   } matmul;
 
+  // Contractions on dot instructions, and with quantized weights.
+  struct Narrow {
+    int64_t few_rows = 4;     // up to this many, weights are unpacked in registers, at each use
+    int64_t min_columns = 4;  // with fewer, the lanes are better spent along the sum
+    int64_t min_group = 16;   // terms that share a scale; fewer do not repay a partial sum
+    int64_t max_terms_per_byte = 4;   // that a program unpacks by itself: weights of two bits
+    double multiplies_per_cycle = 2;  // float32 vectors on one core, which the rates multiply
+    int panel_vectors = 2;    // the same for any number of rows, so one packed form serves all
+    int one_row_vectors = 4;  // independent sums, to cover the latency of a multiply-add
+    int matrix_rows = 8;      // a tile of 2x2 instructions zips each vector for all its rows
+    int64_t min_unit_side =
+        8;  // rows, columns and words; a matrix unit wastes the rest of its tiles
+    int min_dividing_side = 12;           // of its tiles, where a shorter side leaves no remainder
+    int64_t max_unaligned_columns = 128;  // more repay an aligned copy of the rows
+    int64_t min_side_to_pad = 48;         // a smaller matmul does not repay copying both operands
+  } narrow;
+
   // Kernels of several stages.
   struct Stages {
     double tile_l2 = 0.125;            // of L2, for what a tile writes; operands need the rest
     int64_t min_strips = 4;            // of rows in a tile, to repay reading a panel again
     size_t max_stages = 12;            // more would not keep a useful tile in cache
     int64_t min_rows_per_thread = 16;  // of a staged matmul, as each thread reads all its weights
-    int64_t small_points = 1 << 15;    // a kernel this small need not share evenly among threads
-    int64_t tiny_points = 1 << 12;     // a producer this small must not force its tiling on others
-    int64_t min_tile_width = 16;       // elements; narrower tiles use only part of a cache line
-    int64_t max_tile_l2 = 8;           // times L2; such a tile still beats a trip to memory
-    int64_t max_halo_terms = 48;       // a deeper producer is not held up by memory
+    // The same on a matrix unit. With fewer, it outruns the weights unless it takes all its rows at
+    // once, and so has time to prefetch them.
+    int64_t min_unit_rows_per_thread = 1024;
+    double unit_weights_l2 = 0.5;  // of L2, for all the weights of a kernel that has such a matmul
+    int64_t small_points = 1 << 15;  // a kernel this small need not share evenly among threads
+    int64_t tiny_points = 1 << 12;   // a producer this small must not force its tiling on others
+    int64_t min_tile_width = 16;     // elements; narrower tiles use only part of a cache line
+    int64_t max_tile_l2 = 8;         // times L2; such a tile still beats a trip to memory
+    int64_t max_halo_terms = 48;     // a deeper producer is not held up by memory
     int64_t min_lines_per_halo_line = 4;  // which bounds the recomputation at a quarter
     double halo_l2 = 0.625;               // of L2, for the lines under a sliding window
   } stages;
 
   // Software prefetch of weights.
   struct Prefetch {
-    int64_t min_terms = 64;   // a shorter sum has small weights, and no time to spare
-    int64_t max_strips = 96;  // of rows; beyond this, the wait is small beside the work
+    int64_t min_terms = 64;       // a shorter sum has small weights, and no time to spare
+    int16_t stream_bytes = 1024;  // ahead in a streamed panel: its share of what is in flight
+    int64_t max_strips = 96;      // of rows; beyond this, the wait is small beside the work
   } prefetch;
 };
 

@@ -12,9 +12,9 @@ AttentionInputs inputs_of(const Math& math, std::array<Value, 4> tensors, bool c
                           Scale scale) {
   const auto [query, key, value, bias] = tensors;
   decline_unless(query.rank() == 4 && (!bias || is_float(bias.dtype())));
-  return {.query = math(query),
-          .key = math(key),
-          .value = math(value),
+  return {.query = query,
+          .key = key,
+          .value = value,
           .bias = bias ? convert(bias, math_type(math.dtype())) : bias,
           .scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))),
           .causal = causal};
@@ -39,7 +39,7 @@ std::vector<Value> forward(Call& call, const Math& math, const Tensor& query,
 
 std::vector<Value> backward(Call& call, const Math& math, Value grad, const AttentionInputs& inputs,
                             Value output, Value log_sum_exp) {
-  const AttentionGrads grads = attention_grad(math(grad), inputs, {math(output), log_sum_exp});
+  const AttentionGrads grads = attention_grad(grad, inputs, {output, log_sum_exp});
   for (const int result : {0, 1, 2}) interleave_heads(call, result);
   return {math.result(grads.query), math.result(grads.key), math.result(grads.value)};
 }

@@ -54,6 +54,10 @@ class Windows {
 
   // [..., sizes...] -> [..., counts..., kernel...]
   Value contents(Value x, Operand fill) const {
+    // The padded copy is stored, so halves are widened after it.
+    if (x.op() == Op::Convert && x.dtype() == DType::F32 && is_half(x.operand(0).dtype())) {
+      return convert(contents(x.operand(0), fill), DType::F32);
+    }
     const int64_t first = x.rank() - rank();
     Dims before(first, 0);
     Dims after(first, 0);

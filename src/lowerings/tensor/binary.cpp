@@ -204,6 +204,18 @@ const Registrar functions([] {
   });
 });
 
+// As lower_binary. But a number that masks or shifts bytes is compiled in while it stays the same,
+// so that the compiler knows the range of what is unpacked from quantized weights.
+void lower_bit_field(std::string_view names, Domain domain, Value (*formula)(Value, Value)) {
+  lower(names, Strides::Elementwise, [=](Call& call, const Tensor& a, const Tensor& b) {
+    const Math math(call, domain, {a, b});
+    const std::optional<double> steady =
+        is_byte(math.dtype()) && b.scalar ? b.scalar->if_steady() : std::nullopt;
+    const bool is_known = steady && std::abs(*steady) < 256;
+    return formula(math(a), is_known ? constant(call.graph, math.dtype(), *steady) : math(b));
+  });
+}
+
 const Registrar logic([] {
   using enum Domain;
   lower_binary("eq.Tensor eq.Scalar", Any, [](Value a, Value b) { return equal(a, b); });
@@ -216,13 +228,13 @@ const Registrar logic([] {
   lower_binary("logical_and", Any, [](Value a, Value b) { return to_bool(a) & to_bool(b); });
   lower_binary("logical_or", Any, [](Value a, Value b) { return to_bool(a) | to_bool(b); });
   lower_binary("logical_xor", Any, [](Value a, Value b) { return to_bool(a) ^ to_bool(b); });
-  lower_binary("bitwise_and.Tensor", Bits, [](Value a, Value b) { return a & b; });
+  lower_bit_field("bitwise_and.Tensor", Bits, [](Value a, Value b) { return a & b; });
   lower_binary("bitwise_or.Tensor", Bits, [](Value a, Value b) { return a | b; });
   lower_binary("bitwise_xor.Tensor", Bits, [](Value a, Value b) { return a ^ b; });
   lower_binary("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar", Integers,
                [](Value x, Value count) { return shift_left(x, count); });
-  lower_binary("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", Integers,
-               [](Value x, Value count) { return shift_right(x, count); });
+  lower_bit_field("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", Integers,
+                  [](Value x, Value count) { return shift_right(x, count); });
 });
 
 const Registrar selections([] {

@@ -8,35 +8,17 @@ namespace {
 
 using enum Domain;
 
-void decline_if_slower(const Call& call, DType dtype, int64_t rows, int64_t columns,
-                       int64_t depth) {
-  decline_unless(call.should_compile_matmul(dtype, rows, columns, depth),
-                 "PyTorch's kernel is faster for this type and size on this processor");
-}
-
-void decline_if_slower(const Call& call, Value a, Value b) {
-  if (a.rank() < 2 || b.rank() < 2) return;
-  decline_if_slower(call, a.dtype(), a.size(a.rank() - 2), b.shape().back(), a.shape().back());
-}
-
-// `y` is the convolution's result, or its gradient.
-void decline_if_slower(const Call& call, Value y, Value weight, int64_t groups) {
-  if (y.elements() == 0) return;
-  decline_if_slower(call, weight.dtype(), y.elements() / y.size(1), weight.size(0) / groups,
-                    weight.elements() / weight.size(0));
-}
-
+// Half-precision operands stay narrow, and their product has the type that arithmetic is done in.
+// Narrow integers wrap around as they do in eager.
 Value product_of(Value a, Value b) {
-  if (is_float(a.dtype())) return dot(a, b);
-  decline_unless(a.size(a.rank() - 1) == b.size(b.rank() - 2));
-  return sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
+  const Value product = dot(a, b);
+  return is_float(a.dtype()) ? product : convert(product, a.dtype());
 }
 
 Value multiply(Call& call, Value a, Value b) {
   const Math math(Numbers, {a, b});
   decline_unless_out_is(call, a.dtype());
-  decline_if_slower(call, a, b);
-  return math.result(product_of(math(a), math(b)));
+  return math.result(product_of(a, b));
 }
 
 // Lowers beta * x + alpha * product(a, b). With a beta of zero, not even a NaN in x matters.
@@ -46,8 +28,7 @@ void lower_accumulating(std::string_view names, Value (*product)(Value, Value)) 
     decline_unless_out_is(call, x.dtype());
     decline_unless(is_float(x.dtype()) || (!is_float(beta.dtype()) && !is_float(alpha.dtype())),
                    "it scales integers by a float");
-    decline_if_slower(call, a, b);
-    Value result = product(math(a), math(b));
+    Value result = product(a, b);
     const Value addend = broadcast_to(math(x), result.shape());
     if (alpha != 1) result = result * math(alpha);
     if (beta == 1) return math.result(result + addend);
@@ -64,10 +45,11 @@ const Registrar matrices([] {
     return math.result(sum(math(a) * math(b), {0}));
   });
   lower_accumulating("addmm baddbmm", product_of);
-  lower_accumulating("addmv", [](Value matrix, Value vector) { return sum(matrix * vector, {1}); });
+  lower_accumulating(
+      "addmv", [](Value matrix, Value vector) { return sum(widen(matrix) * widen(vector), {1}); });
   lower_accumulating("addr", [](Value column, Value row) {
     decline_unless(column.rank() == 1 && row.rank() == 1);
-    return unsqueeze(column, 1) * row;
+    return unsqueeze(widen(column), 1) * widen(row);
   });
   lower_accumulating("addbmm", [](Value a, Value b) {
     decline_unless(a.rank() == 3 && b.rank() == 3 && a.size(0) == b.size(0));
@@ -115,10 +97,9 @@ const Registrar convolutions([] {
     const ConvSpec spec = conv_spec(weight, stride, padding, dilation, groups);
     decline_unless(x.rank() == weight.rank() && product(DimsRef(x.shape()).drop_front()) > 0);
     decline_unless(llvm::all_of(output_padding, [](int64_t extra) { return extra >= 0; }));
-    Value y = transposed ? conv_input_grad(math(x), math(weight),
+    Value y = transposed ? conv_input_grad(x, weight,
                                            transposed_shape(x, weight, spec, output_padding), spec)
-                         : conv(math(x), math(weight), spec);
-    decline_if_slower(call, y, weight, groups);
+                         : conv(x, weight, spec);
     if (bias) {
       decline_unless(bias.shape() == Dims{y.size(1)});
       y = y + aligned_at(math(bias), 1, y.rank());
@@ -135,21 +116,20 @@ const Registrar convolutions([] {
           const ConvSpec spec = conv_spec(weight, stride, padding, dilation, groups);
           decline_unless(grad.rank() == weight.rank());
           if (transposed) decline_large_output_padding(spec, output_padding);
-          decline_if_slower(call, grad, weight, groups);
-          const Value dy = math(grad);
           std::array<Value, 3> grads;
           if (wanted[0] != 0) {
-            grads[0] = transposed ? conv(dy, math(weight), spec)
-                                  : conv_input_grad(dy, math(weight), x.shape(), spec);
+            grads[0] = transposed ? conv(grad, weight, spec)
+                                  : conv_input_grad(grad, weight, x.shape(), spec);
             decline_unless(grads[0].shape() == x.shape());
             follow_channels_last(call, 0, x, weight);
           }
           if (wanted[1] != 0) {
-            grads[1] = transposed ? conv_weight_grad(math(x), dy, weight.shape(), spec)
-                                  : conv_weight_grad(dy, math(x), weight.shape(), spec);
+            grads[1] = transposed ? conv_weight_grad(x, grad, weight.shape(), spec)
+                                  : conv_weight_grad(grad, x, weight.shape(), spec);
             follow_channels_last(call, 1, x, weight);
           }
-          if (wanted[2] != 0) grads[2] = sum(dy, concat_dims({0}, dims_between(2, dy.rank())));
+          if (wanted[2] != 0)
+            grads[2] = sum(math(grad), concat_dims({0}, dims_between(2, grad.rank())));
           for (Value& each : grads) each = math.result(each);
           return grads;
         });

@@ -19,7 +19,7 @@ class DeviceBuffer final : public Buffer {
       : device_(std::move(device)), size_(array.type.bytes()), array_(std::move(array)) {}
 
   int64_t size() const override { return size_; }
-  const void* host_data() const override { return nullptr; }
+  HostMemory host_memory() const override { return nullptr; }
   void download(int64_t offset, int64_t bytes, void* destination) const override;
 
   // These three give the bytes from `offset` on, and may share memory that must not be written.

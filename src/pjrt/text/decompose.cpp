@@ -97,8 +97,16 @@ Value with_clamped_indices(Graph& graph, Node node, size_t first) {
   return append(graph, std::move(node));
 }
 
+// StableHLO has no matmul of u8 by i8.
+Value with_one_operand_type(Graph& graph, const Node& node) {
+  const Value a(graph, node.operands[0]);
+  const Value b(graph, node.operands[1]);
+  return a.dtype() == b.dtype() ? Value() : dot(convert(a, DType::I16), convert(b, DType::I16));
+}
+
 // The heads that share their keys are stacked, so that the keys are never repeated.
 Value multiply(Value a, Value b, bool /*is_result*/) {
+  a = convert(a, b.dtype());
   if (a.rank() == 4) return dot(a, b);
   const Value product = dot(reshape(a, {a.size(0), a.size(1), a.size(2) * a.size(3), a.size(4)}),
                             reshape(b, {b.size(0), b.size(1), b.size(3), b.size(4)}));
@@ -120,6 +128,9 @@ Value expand_pointwise(Op op, Values in) {
       return where(in[0] < 0, ceil(in[0]), floor(in[0]));
     case Op::MulAdd:
       return in[0] * in[1] + in[2];
+    case Op::DotTerm:
+      return convert(in[0], accumulator_of(in[0].dtype())) *
+             convert(in[1], accumulator_of(in[1].dtype()));
     case Op::RandomBits:
       return threefry(in[0], in[1]);
     default:
@@ -141,6 +152,7 @@ Graph legalize(Graph graph) {
   return rewrite(graph, [](Graph& target, const Node& node, NodeId /*id*/) -> Value {
     if (node.op == Op::Gather) return with_clamped_indices(target, node, 1);
     if (node.op == Op::Scatter) return with_clamped_indices(target, node, 2);
+    if (node.op == Op::Dot) return with_one_operand_type(target, node);
     if (!is_pointwise(node.op)) return {};
     llvm::SmallVector<Value, 3> in;
     for (const NodeId operand : node.operands) in.emplace_back(target, operand);

@@ -60,11 +60,11 @@ class Translator {
       case Op::Assign:
         return solve_assignment(in[0], translate);
       case Op::Dot:
-        return function_.add(form::Dot{}, type, factors(node));
+        return function_.add(form::Dot{}, type, in);
       case Op::Conv:
       case Op::ConvInputGrad:
       case Op::ConvWeightGrad:
-        return convolve(node, factors(node));
+        return convolve(node, in);
       case Op::Call:
         return function_.add(call_of(*graph_.host_call(node.ints[0])), {}, in);
       case Op::Result:
@@ -110,27 +110,6 @@ class Translator {
     window.size[dim] = scan.type.shape[dim];
     window.low[dim] = window.size[dim] - 1;
     return window;
-  }
-
-  // If node `id` is a view of a half-precision value widened to f32: the same view, without
-  // widening.
-  std::optional<Term> unwidened(NodeId id) const {
-    const Node& node = graph_[id];
-    if (node.op == Op::View) {
-      const std::optional<Term> source = unwidened(node.operands[0]);
-      return source ? read_window(*source, node.window(node.type.shape)) : source;
-    }
-    if (node.op != Op::Convert || node.type.dtype != DType::F32) return std::nullopt;
-    const Term source = terms_[node.operands[0]];
-    return is_half(source.dtype()) ? std::optional(source) : std::nullopt;
-  }
-
-  // Tensor cores multiply half-precision operands exactly and accumulate in f32, but only if the
-  // operands have a half-precision type.
-  Terms factors(const Node& product) const {
-    const std::optional<Term> a = unwidened(product.operands[0]);
-    const std::optional<Term> b = unwidened(product.operands[1]);
-    return a && b && a->dtype() == b->dtype() ? Terms{*a, *b} : terms_of(product.operands);
   }
 
   static form::Call call_of(const HostCall& callee) {

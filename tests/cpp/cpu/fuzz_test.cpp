@@ -1,23 +1,12 @@
 // The CPU backend against the interpreter, on random programs.
 #include <gtest/gtest.h>
 
-#include <thread>
-
 #include "cpu/backend.h"
 #include "harness/backend_harness.h"
 #include "harness/fuzz.h"
 
 namespace quickmatch::testing {
 namespace {
-
-cpu::ThreadPool threads(int size) {
-  return {[size] { return size; },
-          [](int count, const std::function<void(int)>& work) {
-            std::vector<std::jthread> others;
-            for (int index = 1; index < count; ++index) others.emplace_back(work, index);
-            if (count > 0) work(0);
-          }};
-}
 
 void fuzz_backend(uint64_t first_seed, int64_t count, int thread_count, const cpu::Target& target) {
   const std::shared_ptr<Backend> backend = cpu::make_backend(threads(thread_count), target);

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "cpu/pipeline.h"
+#include "harness/narrow_cases.h"
 #include "harness/sample_graphs.h"
 #include "harness/snapshot.h"
 #include "support/errors.h"
@@ -38,6 +39,30 @@ TEST_P(PlanSnapshot, IsUnchanged) {
     text += join_text("== ", name, '\n', summary_of(plan(std::move(graph), machine)), '\n');
   }
   testing::expect_snapshot("tests/cpp/cpu/plans/" + name_of(GetParam()) + ".txt", text);
+}
+
+TEST(NarrowPlanSnapshot, IsUnchanged) {
+  using testing::Scheme;
+  const std::pair<const char*, Scheme> schemes[] = {{"bfloat16", Scheme::Half},
+                                                    {"int8 weights", Scheme::ByChannel},
+                                                    {"int4 weights", Scheme::ByGroup},
+                                                    {"dynamic int8", Scheme::DynamicByChannel},
+                                                    {"dynamic int4", Scheme::DynamicByGroup}};
+  std::string text;
+  for (const auto& [name, scheme] : schemes) {
+    for (const int64_t rows : {1, 128}) {
+      const bool has_nibbles = scheme == Scheme::ByGroup || scheme == Scheme::DynamicByGroup;
+      const auto narrow = testing::narrow_case(
+          scheme, {rows, 1024, 512, 32, DType::BF16, has_nibbles}, DType::BF16);
+      for (const char* target : {"avx2", "znver4", "sapphirerapids", "neoverse-v2"}) {
+        const Program program = plan(narrow.graph, {Target::named(target), 2, int64_t{1} << 30},
+                                     testing::bounds_of(narrow));
+        text +=
+            join_text("== ", name, ", ", rows, " rows, ", target, '\n', summary_of(program), '\n');
+      }
+    }
+  }
+  testing::expect_snapshot("tests/cpp/cpu/plans/narrow.txt", text);
 }
 
 INSTANTIATE_TEST_SUITE_P(, PlanSnapshot,

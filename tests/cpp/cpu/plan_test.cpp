@@ -8,7 +8,6 @@
 #include "cpu/codegen/frame.h"
 #include "cpu/jit/jit.h"
 #include "cpu/pipeline.h"
-#include "cpu/target/capability.h"
 #include "ir/builder.h"
 
 namespace quickmatch::cpu {
@@ -201,16 +200,6 @@ TEST_F(CpuPlan, NewSizesNeedNoNewCode) {
     return all;
   };
   EXPECT_EQ(keys(37), keys(500));
-}
-
-TEST(CpuCapability, OnlyLargeHalfProductsAreLeftToAMatrixUnit) {
-  Target target = Target::named("avx512");
-  EXPECT_TRUE(generates_fastest_product(target, DType::BF16, 512, 512, 512));
-  target.features += ",+amx-bf16";
-  EXPECT_FALSE(generates_fastest_product(target, DType::BF16, 512, 512, 512));
-  EXPECT_TRUE(generates_fastest_product(target, DType::BF16, 1, 512, 512));
-  EXPECT_TRUE(generates_fastest_product(target, DType::F16, 512, 512, 512));
-  EXPECT_TRUE(generates_fastest_product(target, DType::F32, 512, 512, 512));
 }
 
 TEST_F(CpuPlan, EachTargetGetsItsOwnVectors) {

@@ -5,11 +5,10 @@
 #include <regex>
 #include <set>
 
-#include "cpu/codegen/emitter.h"
 #include "cpu/decompose/decompose.h"
 #include "cpu/fusion/form_nests.h"
-#include "cpu/jit/jit.h"
 #include "cpu/pipeline.h"
+#include "harness/inner_loop.h"
 #include "harness/snapshot.h"
 #include "ir/text.h"
 #include "passes/pipeline.h"
@@ -42,30 +41,6 @@ class Page {
   }
 };
 
-// The first loop with no inner one that has the most multiply-adds.
-std::string hottest_loop(const std::string& assembly) {
-  std::istringstream lines(assembly);
-  std::string label;
-  std::string block;
-  std::string best;
-  int count = 0;
-  int best_count = 0;
-  for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with(".LBB")) {
-      label = line.substr(0, line.find(':'));
-      block = "loop:\n";
-      count = 0;
-    } else if (line.starts_with("\tj") && line.ends_with(label) && count > best_count) {
-      best = block + "  " + line.substr(1, line.find('\t', 1) - 1) + " loop\n";
-      best_count = count;
-    } else if (line.starts_with('\t') && !line.starts_with("\t.")) {
-      block += "  " + std::regex_replace(line.substr(1), std::regex("\t"), " ") + '\n';
-      count += line.starts_with("\tvfmadd") ? 1 : 0;
-    }
-  }
-  return best;
-}
-
 // Each release of LLVM has its own choice of registers, of order and of scalar instructions.
 std::multiset<std::string> vector_instructions(const std::string& loop) {
   const std::regex mnemonic("v[a-z0-9]+");
@@ -77,7 +52,7 @@ TEST(Walkthrough, ShowsRealDumps) {
   const Graph graph = parse(page.get("graph"));
   const Machine machine{Target::named("avx2"), 2, int64_t{1} << 30};
 
-  const Graph decomposed = decompose(optimize(graph));
+  const Graph decomposed = decompose(optimize(graph), machine.target);
   page.set("decomposed", print(decomposed));
   std::string nests;
   for (const Step& step : form_nests(decomposed).steps) nests += join_text(step);
@@ -86,8 +61,7 @@ TEST(Walkthrough, ShowsRealDumps) {
   page.set("plan", join_text(program));
 
   const Nest& matmul = std::get<Kernel>(program.steps.at(1)).stages.at(0);
-  const auto emit = [&](llvm::Function& function) { emit_nest(matmul, machine.target, function); };
-  const std::string loop = hottest_loop(assembly(machine.target, {"", emit}));
+  const std::string loop = testing::inner_loop(matmul, machine.target, "vfmadd");
   ASSERT_FALSE(loop.empty());
   if (vector_instructions(loop) != vector_instructions(page.get("loop"))) page.set("loop", loop);
   testing::expect_snapshot(Page::kPath, page.text);

@@ -105,6 +105,7 @@ class Judge {
     switch (node_.op()) {
       case Op::Sqrt:
       case Op::Mul:
+      case Op::DotTerm:
         return worst_;
       case Op::Div:
         return only_if(has_sure_signs(1), worst_);

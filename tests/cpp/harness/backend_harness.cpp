@@ -1,11 +1,22 @@
 #include "harness/backend_harness.h"
 
+#include <thread>
+
 namespace quickmatch::testing {
 
 std::vector<std::byte> contents(const Buffer& buffer, int64_t offset) {
   std::vector<std::byte> bytes(buffer.size() - offset);
   if (!bytes.empty()) buffer.download(offset, std::ssize(bytes), bytes.data());
   return bytes;
+}
+
+cpu::ThreadPool threads(int size) {
+  return {[size] { return size; },
+          [](int count, const std::function<void(int)>& work) {
+            std::vector<std::jthread> others;
+            for (int index = 1; index < count; ++index) others.emplace_back(work, index);
+            if (count > 0) work(0);
+          }};
 }
 
 Harness::Harness(Backend& backend, const RandomCase& program)

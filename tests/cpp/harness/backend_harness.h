@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "cpu/runtime/thread_pool.h"
 #include "harness/random_graph.h"
 
 namespace quickmatch::testing {
@@ -22,6 +23,9 @@ class Harness {
   std::vector<bool> is_donated_;
   std::vector<Argument> arguments_;
 };
+
+// Starts threads of its own for each call.
+cpu::ThreadPool threads(int size);
 
 std::vector<std::byte> contents(const Buffer& buffer, int64_t offset = 0);
 

@@ -300,6 +300,8 @@ int64_t evaluate_pointwise(Op op, DType from, DType to, DimsRef words) {
   if (op == Op::Select) return a != 0 ? words[1] : words[2];
   if (op == Op::Convert) return converted(from, to, a);
   if (op == Op::RandomBits) return threefry(a, b);
+  if (op == Op::DotTerm)
+    return evaluate_pointwise(Op::Mul, to, to, words);  // widening keeps a word
   if (op == Op::MulAdd) {
     if (to == DType::F64) return word_of(std::fma(real(a), real(words[1]), real(b)));
     const auto single = [](int64_t word) { return static_cast<float>(real(word)); };

@@ -121,7 +121,7 @@ class Attention {
         add_row(output, row, weight, value_, key_row(row, j), value_depth_);
       }
     }
-    Type type = in_.query.type();
+    Type type = widened(in_.query);
     type.shape.back() = value_depth_;
     return {Array::of(type, output),
             Array::of({type.dtype, Dims(DimsRef(type.shape).drop_back())}, log_sum_exp)};
@@ -146,13 +146,15 @@ class Attention {
         add_row(value_grad, other, probability * kept(row, j), grad, row, value_depth_);
       }
     }
-    return {Array::of(in_.query.type(), query_grad), Array::of(in_.key.type(), key_grad),
-            Array::of(in_.value.type(), value_grad)};
+    return {Array::of(widened(in_.query), query_grad), Array::of(widened(in_.key), key_grad),
+            Array::of(widened(in_.value), value_grad)};
   }
 
  private:
   using Numbers = std::vector<double>;
   static constexpr double kMasked = -std::numeric_limits<double>::infinity();
+
+  static Type widened(Value x) { return {accumulator_of(x.dtype()), x.shape()}; }
 
   static double inner(const Numbers& a, int64_t a_row, const Numbers& b, int64_t b_row,
                       int64_t size) {

@@ -173,8 +173,9 @@ class Generator {
 
   Value arithmetic(Value x) {
     const auto any = static_cast<Op>(random_.between(int(Op::Neg), int(Op::Select)));
-    const Op op =
+    Op op =
         random_.among({Op::Add, Op::Sub, Op::Mul, Op::Max, Op::Select, any, any, any, any, any});
+    if (op == Op::Mul && random_.one_in(4)) op = Op::DotTerm;
     x = accepted_by(op, x);
     std::vector<Operand> operands{x};
     while (std::ssize(operands) < info(op).operands)
@@ -298,8 +299,12 @@ class Generator {
     return convert(like({random_.among({DType::BF16, DType::F16}), type.shape}), type.dtype);
   }
 
+  Value narrowed(Value x) {
+    return x.dtype() == DType::F32 && random_.one_in(4) ? convert(x, DType::BF16) : x;
+  }
+
   Value matrix_product(Value x) {
-    x = accepted_by(Op::Dot, x);
+    x = narrowed(accepted_by(Op::Dot, x));
     while (x.rank() < 2) x = unsqueeze(x, random_.between(0, x.rank()));
     const int64_t last = x.rank() - 1;
     const bool x_is_left = !random_.one_in(4);
@@ -317,7 +322,7 @@ class Generator {
       shape.append({some_size(14), some_size(14)});
       x = like({DType::F32, shape});
     }
-    x = accepted_by(Op::Conv, x);
+    x = narrowed(accepted_by(Op::Conv, x));
     const Dims shape = x.shape();
     ConvSpec spec{.groups = std::max<int64_t>(random_.among<int64_t>({1, 1, 1, 2, shape[1]}), 1)};
     if (shape[1] % spec.groups != 0) spec.groups = 1;

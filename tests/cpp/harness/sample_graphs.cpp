@@ -29,8 +29,8 @@ using P = Parameters&;
 Value transposed(Value x) { return transpose(x, 0, 1); }
 
 Outputs linear(P p, int64_t rows, int64_t columns, int64_t depth, DType dtype = F32) {
-  const Value x = convert(p({rows, depth}, dtype), F32);
-  const Value y = dot(x, transposed(convert(p({columns, depth}, dtype), F32)));
+  const Value x = p({rows, depth}, dtype);
+  const Value y = dot(x, transposed(p({columns, depth}, dtype)));
   return {convert(maximum(y + convert(p({columns}, dtype), F32), 0), dtype)};
 }
 

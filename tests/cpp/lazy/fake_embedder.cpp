@@ -21,7 +21,7 @@ struct FakeBuffer final : Buffer {
   explicit FakeBuffer(std::vector<std::byte> bytes) : bytes(std::move(bytes)) {}
 
   int64_t size() const override { return std::ssize(bytes); }
-  const void* host_data() const override { return nullptr; }
+  HostMemory host_memory() const override { return nullptr; }
   void download(int64_t offset, int64_t count, void* destination) const override {
     invariant(!was_donated, "a donated buffer was read");
     invariant(offset >= 0 && offset + count <= size(), "a read is out of bounds");

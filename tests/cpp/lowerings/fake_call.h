@@ -50,16 +50,12 @@ class FakeCall final : public lowering::Call {
 
   std::optional<DType> out_dtype() override { return out; }
   Value random_key() override;
-  bool should_compile_matmul(DType /*dtype*/, int64_t rows, int64_t columns,
-                             int64_t depth) const override {
-    return Dims{rows, columns, depth} != slow_matmul;
-  }
+  int64_t int4_block_columns() const override { return 32; }
   std::optional<int64_t> answer(const lowering::Question& question) override;
 
   Inputs inputs;
   std::optional<DType> out;
   int64_t key = 1;
-  Dims slow_matmul;  // its rows, columns and depth
   bool scalars_are_steady = true;
   std::vector<lowering::Question> guards;
 

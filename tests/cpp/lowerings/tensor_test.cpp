@@ -128,13 +128,6 @@ TEST(MatmulLowerings, AddmmScalesBothTermsAndABetaOfZeroDropsNaN) {
   EXPECT_TRUE(is_close(run("addmm", {f32({kNaN}), x, x, 0.0, 1.0}), f32({2, 2}, {7, 10, 15, 22})));
 }
 
-TEST(MatmulLowerings, DeclinesTheSizesAtWhichPyTorchIsFaster) {
-  FakeCall call({counting({2, 3}), counting({3, 4})});
-  EXPECT_NO_THROW(call.lower("mm"));
-  call.slow_matmul = {2, 4, 3};
-  EXPECT_THROW(call.lower("mm"), lowering::Declined);
-}
-
 TEST(MatmulLowerings, ConvolutionAndItsTranspose) {
   const auto convolve = [](bool transposed, int64_t output_padding) {
     return FakeArguments{counting({1, 1, 3}),

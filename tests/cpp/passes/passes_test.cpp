@@ -43,6 +43,36 @@ std::string with_constant(std::string_view dtype, std::string_view operation,
                    " return %r");
 }
 
+TEST(Simplify, DropsTheCheckOfAnIndexThatCannotBeOutOfRange) {
+  constexpr std::string_view kCompared = R"(
+    %mask = i32[] constant value=15
+    %low = i32[4] and(%n, %mask)
+    %limit = i32[] constant value=)";
+  constexpr std::string_view kChecked = R"(
+    %fits = bool[4] lt(%low, %limit)
+    %all = bool[] reduce(%fits) combiner=min dims=[0]
+    %c = bool[] check(%all)
+    return %x)";
+  expect_rewrite(simplify, join_text(kCompared, 16, kChecked), "return %x");
+  expect_unchanged(simplify, join_text(kCompared, 15, kChecked));
+}
+
+TEST(Simplify, KnowsNothingOfASumThatMayWrapAround) {
+  expect_unchanged(simplify, R"(
+    %zero = i32[] constant value=0
+    %positive = i32[4] max(%n, %zero)
+    %twice = i32[4] add(%positive, %positive)
+    %r = bool[4] le(%zero, %twice)
+    return %r)");
+}
+
+TEST(Simplify, MultipliesWidenedBytesAsBytes) {
+  constexpr std::string_view kBytes = "%q = i8[4,4] parameter index=6 ";
+  expect_rewrite(
+      simplify, join_text(kBytes, "%w = f32[4,4] convert(%q) %r = f32[4,4] dot(%w, %w) return %r"),
+      join_text(kBytes, "%d = i32[4,4] dot(%q, %q) %r = f32[4,4] convert(%d) return %r"));
+}
+
 TEST(Simplify, DropsIdentities) {
   expect_rewrite(simplify, with_constant("f32", "add(%x, %c)", "-0"), "return %x");
   expect_rewrite(simplify, with_constant("f32", "sub(%x, %c)", "0"), "return %x");

@@ -74,7 +74,8 @@ int64_t footprint_of(Shape shape, int size) {
   const std::vector<BufferRef> outputs = executable->run({&argument, 1}, {}, {});
   int wrong = 0;
   for (size_t index = 0; index < expected.size(); ++index) {
-    const Array actual = Array::from_bytes(expected[index].type, outputs.at(index)->host_data());
+    const Array actual =
+        Array::from_bytes(expected[index].type, outputs.at(index)->host_memory().get());
     if (actual.words != expected[index].words) ++wrong;
   }
   EXPECT_EQ(wrong, 0);

@@ -100,10 +100,25 @@ TEST_F(PjrtText, TheUsualUpdatesNeedNoScatter) {
 }
 
 TEST_F(PjrtText, HalvesAreMultipliedAsHalvesAndFloatsInFull) {
-  const Value half = convert(input({4, 4}, DType::BF16), DType::F32);
+  const Value half = input({4, 4}, DType::BF16);
   EXPECT_THAT(stablehlo(dot(half, transpose(half, 0, 1))),
               HasSubstr("(tensor<4x4xbf16>, tensor<4x4xbf16>) -> tensor<4x4xf32>"));
-  EXPECT_THAT(stablehlo(dot(half, input({4, 4}))), HasSubstr("precision = [HIGHEST, HIGHEST]"));
+  const Value wide = convert(half, DType::F32);
+  EXPECT_THAT(stablehlo(dot(wide, input({4, 4}))), HasSubstr("precision = [HIGHEST, HIGHEST]"));
+}
+
+TEST_F(PjrtText, BytesAreMultipliedAsBytes) {
+  const Value bytes = convert(input({4, 4}, DType::I8), DType::F32);
+  EXPECT_THAT(stablehlo(dot(bytes, transpose(bytes, 0, 1))),
+              HasSubstr("(tensor<4x4xi8>, tensor<4x4xi8>) -> tensor<4x4xi32>"));
+}
+
+TEST_F(PjrtText, AttentionInHalfPrecisionHasNoWideMatmul) {
+  const Value x = input({1, 2, 4, 8}, DType::BF16);
+  const std::string text = stablehlo(attention({x, x, x}).output);
+  EXPECT_THAT(text,
+              HasSubstr("(tensor<1x2x4x4xbf16>, tensor<1x2x4x8xbf16>) -> tensor<1x2x4x8xf32>"));
+  EXPECT_THAT(text, ::testing::Not(HasSubstr("HIGHEST")));
 }
 
 TEST_F(PjrtText, AHostCallsNameStaysAString) {
