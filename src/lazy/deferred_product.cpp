@@ -36,11 +36,23 @@ std::shared_ptr<const CallSpec> copy_spec(Footprint inside, bool writes_inside) 
   return cache->insert(bytes_of(key), std::make_shared<const CallSpec>(std::move(spec)));
 }
 
-bool has(const Graph& body, Op op) {
-  for (NodeId id = 0; id < body.size(); ++id) {
-    if (body[id].op == op) return true;
+// How many of a call's operations are matmuls, or nothing if it is not safe to run it later.
+std::optional<int> count_products(const CallSpec& spec) {
+  int count = 0;
+  if (spec.subtrace) {
+    for (const TracedCall& call : spec.subtrace->calls) {
+      const std::optional<int> own = count_products(*call.spec);
+      if (!own || count + *own > 1) return std::nullopt;
+      count += *own;
+    }
+    return count;
   }
-  return false;
+  if (!spec.body) return std::nullopt;
+  for (NodeId id = 0; id < spec.body->size(); ++id) {
+    if ((*spec.body)[id].op == Op::Check) return std::nullopt;
+    count += (*spec.body)[id].op == Op::Dot ? 1 : 0;
+  }
+  return count;
 }
 
 // Finds the chain of calls that produces a slot: a matmul, and then calls that each finish the
@@ -64,10 +76,12 @@ class ProducerChain {
         fills |= each.written && each.dense && each.bytes == trace_.slots[wanted].bytes;
       });
       if (!uses) continue;
-      const std::optional<Graph>& body = call.spec->body;
-      if (!fills || !body || body->outputs.size() != 1 || has(*body, Op::Check)) return false;
+      const std::optional<int> products = count_products(*call.spec);
+      if (!fills || !products ||
+          std::ranges::count_if(call.spec->tensors, &Footprint::written) != 1)
+        return false;
       positions.insert(positions.begin(), position);
-      const bool is_product = has(*body, Op::Dot);
+      const bool is_product = *products > 0;
       const std::optional<int32_t> source = take_operands(call, wanted, is_product);
       if (!source || std::ranges::count(operands, *source) > 0) return false;
       if (is_product) return true;

@@ -11,6 +11,7 @@
 #include "ir/text.h"
 #include "lazy/embedder.h"
 #include "lazy/observer.h"
+#include "lazy/segments.h"
 #include "lazy/subtrace.h"
 #include "support/lru_cache.h"
 
@@ -143,6 +144,7 @@ TraceGraph lower(const Trace& trace, Calls calls, std::span<const Usage> usage, 
     input.ref = expanded.parents[input.ref];
     input.shift = offset - trace.refs[input.ref].offset;
   }
+  fix_subtrace_scalars(lowered.graph, calls);
   return lowered;
 }
 
@@ -159,21 +161,25 @@ std::shared_ptr<const CompiledTrace> compile(const Trace& trace, Calls calls, Ro
       std::move(lowered.outputs), now.read_offsets, std::move(has_dynamic_offsets), ++count});
 }
 
-}  // namespace
+// The executable for some calls, or null if it is still to be compiled.
+std::shared_ptr<const CompiledTrace> look_up(Assumptions& now) {
+  std::shared_ptr<const CompiledTrace> compiled = cache().find(bytes_of(now.key));
+  return compiled && offsets_fit(*compiled, now) ? compiled : nullptr;
+}
 
-void execute(Trace& trace, Calls calls, Route route, const RunOptions& options) {
+void count_lookup(bool is_hit) {
   static std::atomic<int64_t>& hits = counter("CachedCompile");
   static std::atomic<int64_t>& misses = counter("UncachedCompile");
-  Assumptions now = assumptions_of(trace, calls, route);
-  std::shared_ptr<const CompiledTrace> compiled = cache().find(bytes_of(now.key));
-  const bool is_hit = compiled && offsets_fit(*compiled, now);
+  ++(is_hit ? hits : misses);
+}
+
+void run(Trace& trace, Calls calls, Route route, const Assumptions& now,
+         std::shared_ptr<const CompiledTrace> compiled, const RunOptions& options) {
+  const bool is_hit = compiled != nullptr;
   std::optional<RunRecorder> recorder;
   if (RunRecorder::is_wanted()) [[unlikely]]
     recorder.emplace(trace, calls, now.usage, route);
-  if (is_hit) {
-    ++hits;
-  } else {
-    ++misses;
+  if (!is_hit) {
     compiled = compile(trace, calls, route, now);
     cache().insert(bytes_of(now.key), compiled);
   }
@@ -203,6 +209,29 @@ void execute(Trace& trace, Calls calls, Route route, const RunOptions& options) 
   for (size_t index = 0; index < outputs.size(); ++index) {
     trace.slots[compiled->outputs[index]].buffer = std::move(outputs[index]);
   }
+}
+
+}  // namespace
+
+void execute(Trace& trace, Calls calls, Route route, const RunOptions& options) {
+  Assumptions now = assumptions_of(trace, calls, route);
+  std::shared_ptr<const CompiledTrace> compiled = look_up(now);
+  // An observer is shown each flush as one graph.
+  const bool may_cut = !compiled && calls.data() == trace.calls.data() &&
+                       calls.size() == trace.calls.size() && !RunRecorder::is_wanted();
+  const std::vector<size_t> cuts = may_cut ? choose_cuts(trace) : std::vector<size_t>();
+  if (cuts.empty()) {
+    count_lookup(compiled != nullptr);
+    return run(trace, calls, route, now, std::move(compiled), options);
+  }
+  bool is_hit = true;
+  run_in_segments(trace, cuts, options, [&](Trace& segment) {
+    Assumptions own = assumptions_of(segment, segment.calls, route);
+    std::shared_ptr<const CompiledTrace> found = look_up(own);
+    is_hit &= found != nullptr;
+    run(segment, segment.calls, route, own, std::move(found), options);
+  });
+  count_lookup(is_hit);
 }
 
 int64_t cached_executables() { return cache().size(); }

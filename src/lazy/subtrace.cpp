@@ -1,5 +1,7 @@
 #include "lazy/subtrace.h"
 
+#include <llvm/ADT/DenseMap.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -46,6 +48,27 @@ std::vector<int32_t> expand_subtraces(Trace& trace) {
     }
   }
   return parents;
+}
+
+void fix_subtrace_scalars(Graph& graph, Calls calls) {
+  llvm::DenseMap<int64_t, int64_t> fixed;
+  for (const TracedCall& outer : calls) {
+    const Trace* inner = outer.spec->subtrace.get();
+    for (size_t position = 0; inner != nullptr && position < inner->calls.size(); ++position) {
+      const TracedCall& call = inner->calls[position];
+      const std::span<const int64_t> own = inner->scalars_of(position);
+      for (int index = 0; index < std::ssize(own) - (call.spec->takes_key ? 1 : 0); ++index) {
+        fixed[outer.first_scalar + call.first_scalar + index] = own[index];
+      }
+    }
+  }
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    Node& node = graph[id];
+    const auto found = node.op == Op::Scalar ? fixed.find(node.ints[0]) : fixed.end();
+    if (found == fixed.end()) continue;
+    node.op = Op::Constant;
+    node.ints[0] = found->second;
+  }
 }
 
 ExpandedTrace::ExpandedTrace(const Trace& source, Calls calls, std::span<const Usage> source_usage)

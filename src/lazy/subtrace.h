@@ -13,6 +13,10 @@ bool has_subtraces(Calls calls);
 // that it lies within, or else itself.
 std::vector<int32_t> expand_subtraces(Trace& trace);
 
+// A subtrace's scalars never change, except for its random keys. This makes them constants in the
+// graph of these calls, so that what several subtraces compute from one input is computed once.
+void fix_subtrace_scalars(Graph& graph, Calls calls);
+
 // A copy of some calls with their subtraces expanded.
 struct ExpandedTrace {
   ExpandedTrace(const Trace& source, Calls calls, std::span<const Usage> source_usage);

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from support import assert_as_eager, count
+from support import assert_as_eager, count, script_output
 
 SIZES = {"vocab_size": 300, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
 CONFIGS = {
@@ -55,6 +55,27 @@ def test_tokens_at_new_lengths_need_no_new_machine_code(models):
     kernels = count("KernelsCompiled") + count("KernelsLoaded")
     assert generate(models[1], 1, 60, tokens=30) == generate(models[0], 1, 60, tokens=30)
     assert count("KernelsCompiled") + count("KernelsLoaded") - kernels <= 2
+
+
+def test_a_token_compiles_one_layers_attention_however_deep_the_model(tmp_path):
+    source = f"""
+        import pathlib, torch, transformers, quickmatch
+
+        config = transformers.LlamaConfig(
+            vocab_size=300, hidden_size=64, num_attention_heads=4, num_hidden_layers=8
+        )
+        model = transformers.LlamaForCausalLM(config).eval()
+        ids = torch.arange(3, 8)[None]
+        options = dict(max_new_tokens=10, eos_token_id=None)
+        expected = model.generate(ids, **options)
+        assert torch.equal(model.to("xla").generate(ids.to("xla"), **options).cpu(), expected)
+        graphs = [each.read_text() for each in pathlib.Path({str(tmp_path)!r}).glob("*.qm")]
+        print(*sorted(text.count(" attention(") for text in graphs if " attention(" in text))
+    """
+    counts = script_output(source, QUICKMATCH_DUMP=str(tmp_path)).split()
+    # The prompt and the first two tokens, whose flushes differ, are compiled whole.
+    assert counts[-7:] == ["1"] * 4 + ["8"] * 3
+    assert len(counts) <= 12
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,0 +1,65 @@
+#include "lazy/fixture.h"
+
+namespace quickmatch::lazy {
+namespace {
+
+// A decoder in outline. Each layer has steady calls, and two on a tensor whose length varies.
+class Segments : public LazyTest {
+ protected:
+  static constexpr int kLayers = 20;
+
+  Tensor step(int64_t length, float first = 0, const Kernel& in_last_layer = kScale) {
+    const Tensor ones = tensor(Floats(length, 1));
+    Tensor x = tensor({first}, {1, 1});
+    for (int layer = 0; layer < kLayers; ++layer) {
+      for (int count = 0; count < 8; ++count) x = apply(kAdd, {x, one_});
+      const Tensor row = apply(kMatmul, {x, ones.view(0, {1, length})}, 0, {1, length});
+      x = apply(kMatmul, {row, ones.view(0, {length, 1})}, 0, {1, 1});
+      x = apply(layer + 1 == kLayers ? in_last_layer : kScale, {x},
+                1.0F / static_cast<float>(length));
+    }
+    return x;
+  }
+
+  const Tensor one_ = tensor({1}, {1, 1});
+};
+
+TEST_F(Segments, ANewLengthCompilesOnlyOneLayersVaryingCalls) {
+  EXPECT_EQ(read(step(2)), Floats{8 * kLayers});
+  EXPECT_EQ(device.runs, 1);
+  EXPECT_EQ(read(step(4)), Floats{8 * kLayers});
+  const int before = device.compilations;
+  EXPECT_EQ(read(step(8, 3)), Floats{8 * kLayers + 3});
+  // The last layer's segment also has the call that follows it.
+  EXPECT_EQ(device.compilations - before, 2);
+  EXPECT_EQ(read(step(8, 5)), Floats{8 * kLayers + 5});
+  EXPECT_EQ(device.compilations - before, 2);
+}
+
+TEST_F(Segments, AFailureInALateSegmentIsTracedToItsCallAndSkipsLaterWrites) {
+  const Tensor steps = tensor({0}, {1, 1});
+  const auto counted_step = [&](int64_t length, float first) {
+    assign(steps, kAdd, {steps, one_});
+    const Tensor result = step(length, first, kSqrt);
+    assign(steps, kAdd, {steps, one_});
+    return error_of([&] { read(result); });
+  };
+  EXPECT_EQ(counted_step(2, 0), "no error");
+  EXPECT_EQ(counted_step(4, 0), "no error");
+  EXPECT_GT(device.runs, 2 * kLayers);
+  EXPECT_EQ(counted_step(8, -1000), "negative input: raised by sqrt, which was recorded earlier");
+  EXPECT_EQ(read(steps), Floats{5});
+}
+
+TEST_F(Segments, AreNotUsedWhereALargeTensorIsUpdatedInPlace) {
+  const Tensor weight = tensor(Floats(1 << 18, 1));
+  for (const int64_t length : {2, 4, 8}) {
+    assign(weight, kScale, {weight}, 2);
+    read(step(length));
+  }
+  EXPECT_EQ(device.runs, 3);
+  EXPECT_EQ(read(weight)[0], 8);
+}
+
+}  // namespace
+}  // namespace quickmatch::lazy
