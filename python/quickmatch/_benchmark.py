@@ -2,19 +2,17 @@
 
 import dataclasses
 import math
-import re
 import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from quickmatch import metrics
+from quickmatch import _C, metrics
 from quickmatch._units import duration
 
 MIN_RUNS = 5
@@ -55,26 +53,11 @@ def _seconds_compiling() -> float:
     return timing.nanoseconds / 1e9 if timing else 0.0
 
 
-def _host_cache_bytes() -> int:
-    """The size of the processor's largest cache level, summed over all cores."""
-    levels: dict[str, dict[str, int]] = {}
-    for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*"):
-        try:
-            level, sharers, size = (
-                (cache / name).read_text() for name in ("level", "shared_cpu_list", "size")
-            )
-        except OSError:
-            continue
-        if kibibytes := re.match(r"(\d+)K", size):
-            levels.setdefault(level, {})[sharers] = int(kibibytes[1]) << 10
-    return max((sum(sizes.values()) for sizes in levels.values()), default=0)
-
-
 def cache_bytes(device: torch.device) -> int:
     """The size of the last-level cache. A device that reports no properties gets the host's."""
     describe = getattr(torch.get_device_module(device), "get_device_properties", None)
     if describe is None:
-        return max(_host_cache_bytes(), UNKNOWN_CACHE_BYTES)
+        return max(_C.last_level_cache_bytes(), UNKNOWN_CACHE_BYTES)
     properties = describe(device)
     sizes = (getattr(properties, name) for name in dir(properties) if name.endswith("cache_size"))
     return max(sizes, default=0) or UNKNOWN_CACHE_BYTES

@@ -20,7 +20,7 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves
 
-from quickmatch import _C, _benchmark, _compile, xla
+from quickmatch import _C, _benchmark, _compile, _subclass_replay, xla
 from quickmatch._after_import import after_import
 
 
@@ -344,3 +344,39 @@ def pass_hub_kernels_device_check() -> None:
 def give_accelerate_a_local_rank(local_rank: int) -> None:
     if "accelerate.state" in sys.modules:
         os.environ.setdefault("LOCAL_RANK", str(local_rank))
+
+
+# Quantization
+
+
+@_patch(
+    "torchao.kernel.intmm.safe_int_mm",
+    "It looks for fake tensors by printing its operand, which is a graph break in every layer, and "
+    "it multiplies on the host unless the sizes are multiples of eight.",
+)
+def multiply_int8_on_the_device() -> None:
+    def replace(intmm: Any) -> None:
+        @_wraps(intmm, "safe_int_mm")
+        def _(original: Callable[..., Tensor], input: Tensor, mat2: Tensor) -> Tensor:
+            if input.device.type == "xla" and input.dtype == mat2.dtype == torch.int8:
+                return torch._int_mm(input, mat2)
+            return original(input, mat2)
+
+    after_import("torchao.kernel.intmm", replace)
+
+
+@_patch(
+    "torchao.quantization.Int8Tensor and IntxUnpackedToInt8Tensor",
+    "Their `F.linear` makes up to thirty calls from Python, which take longer than its kernels.",
+)
+def replay_quantized_linear_layers() -> None:
+    def replace(quantization: Any) -> None:
+        linear = torch.nn.functional.linear
+        for name in ("Int8Tensor", "IntxUnpackedToInt8Tensor"):
+            # Another release of torchao may lack these, and must still import.
+            subclass = getattr(quantization, name, None)
+            handlers = getattr(subclass, "_TORCH_FN_TABLE", {}).get(subclass, {})
+            if linear in handlers:
+                handlers[linear] = _subclass_replay.replaying(handlers[linear])
+
+    after_import("torchao.quantization", replace)

@@ -217,7 +217,32 @@ def pass_hub_kernels_device_check() -> None:
 def give_accelerate_a_local_rank() -> None:
     import accelerate
 
+    os.environ.pop("LOCAL_RANK", None)  # which an earlier test may have made the patch set
     assert accelerate.PartialState().is_local_main_process
+
+
+@program
+def multiply_int8_on_the_device() -> None:
+    from torchao.kernel import intmm
+
+    ones = torch.ones(3, 3, dtype=torch.int8).to("xla")
+    product = intmm.int_scaled_matmul(ones + ones, ones, torch.ones(3, 1).to("xla"))
+    assert (product.sum().item(), graphs_run()) == (54, 1)
+
+
+@program
+def replay_quantized_linear_layers() -> None:
+    import torchao.quantization as ao
+
+    from quickmatch import metrics
+
+    layer = torch.nn.Linear(32, 8).requires_grad_(False)
+    ao.quantize_(layer, ao.Int8DynamicActivationInt8WeightConfig())
+    x = torch.ones(2, 32).to("xla")
+    layer.to("xla")(x)
+    metrics.clear()
+    layer(x)
+    assert "xla::_int_mm" not in metrics.counters()
 
 
 def import_unpatched() -> ModuleType:

@@ -5,10 +5,15 @@ import timm
 import torch
 from matplotlib import cbook
 from PIL import Image
+from test_quantization import TORCHAO
+from torchao.quantization import quantize_
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import quickmatch  # noqa: F401
-from examples import paged_decoding, semantic_search
+from examples import chat, paged_decoding, semantic_search
+from support import ROOT
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def download(load, name, **options):
@@ -76,3 +81,46 @@ def test_paged_decoding_gives_the_tokens_of_generate():
     ]
     model.set_attn_implementation(paged_decoding.ATTENTION)
     assert paged_decoding.decode(model.to("xla"), prompts, 20) == expected
+
+
+@pytest.mark.parametrize("options", [[], ["--quantize", "int8"]])
+def test_the_chat_example_answers_and_reports_its_speed(options, monkeypatch, capsys):
+    download(AutoModelForCausalLM.from_pretrained, chat.MODEL)
+    question = "What is the capital of France?"
+    monkeypatch.setattr("sys.argv", ["chat.py", question, "--tokens", "12", *options])
+    chat.main()
+    printed = capsys.readouterr()
+    assert "Paris" in printed.out
+    assert printed.err.endswith(" a second\n")
+
+
+def similarities(model, device):
+    tokenizer = download(AutoTokenizer.from_pretrained, semantic_search.MODEL)
+    batch = tokenizer(semantic_search.SENTENCES, padding=True, return_tensors="pt").to(device)
+    tokens = model(**batch).last_hidden_state.float() * batch["attention_mask"][..., None]
+    embeddings = torch.nn.functional.normalize(tokens.sum(1))
+    return (embeddings @ embeddings.T).cpu()
+
+
+def perplexity(model, device):
+    tokenizer = download(AutoTokenizer.from_pretrained, SMOLLM)
+    text = tokenizer((ROOT / "LICENSE").read_text(), return_tensors="pt")["input_ids"]
+    sentences = tokenizer(" ".join(semantic_search.SENTENCES), return_tensors="pt")["input_ids"]
+    text = torch.cat([sentences, text], 1)[:, :512].to(device)
+    return model(text, labels=text).loss.exp().cpu()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int8", "int4", "int8 dynamic", "int4 dynamic"])
+@torch.no_grad()
+def test_quantized_models_score_within_a_hundredth_of_eager(scheme):
+    for load, name, score, tolerances in [
+        (AutoModel, semantic_search.MODEL, similarities, {"rtol": 0, "atol": 0.01}),
+        (AutoModelForCausalLM, SMOLLM, perplexity, {"rtol": 0.01, "atol": 0}),
+    ]:
+        model = download(load.from_pretrained, name, dtype=torch.bfloat16)
+        quantize_(model, TORCHAO[scheme]())
+        expected = score(model, "cpu")
+        actual = score(model.to("xla"), "xla")
+        print(scheme, name, (actual - expected).abs().max(), expected.max())
+        torch.testing.assert_close(actual, expected, **tolerances)
