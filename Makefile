@@ -77,9 +77,9 @@ format: setup-lint ## Format the C++ and the Python
 	$(RUN) -m ruff check --quiet --select I --fix
 	$(RUN) -m ruff format --quiet
 
-bench: setup-bench build ## Time beside eager, Inductor and ONNX Runtime; ARGS=--help has options
+bench: setup-bench build ## Time beside eager, Inductor, ONNX Runtime and OpenVINO; ARGS=--help has options
 	$(RUN) -m bench $(ARGS)
-	$(if $(ARGS),,for part in ops shapes distributed; do $(RUN) -m bench.$$part || exit; done)
+	$(if $(ARGS),,for part in precision ops shapes distributed; do $(RUN) -m bench.$$part || exit; done)
 
 clean: ## Remove what was built, but not the environment
 	rm -rf $(BUILD) python/quickmatch/*.so

@@ -17,6 +17,16 @@ from bench.measure import count_flops, measure
 from bench.peak import measure_peak
 from bench.workloads import WORKLOADS
 
+PACKAGES = {
+    "torch",
+    "torchao",
+    "torchvision",
+    "transformers",
+    "onnxruntime",
+    "openvino",
+    "xla_cpu_pjrt",
+}
+
 
 def describe_machine() -> report.Results:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -26,9 +36,7 @@ def describe_machine() -> report.Results:
         "threads": threads,
         "peak_flops": measure_peak("flops"),
         "versions": {
-            each.name: each.version
-            for each in metadata.distributions()
-            if each.name in ("torch", "torchvision", "transformers", "onnxruntime", "xla_cpu_pjrt")
+            each.name: each.version for each in metadata.distributions() if each.name in PACKAGES
         },
     }
 

@@ -6,6 +6,8 @@ import importlib.metadata
 import io
 import itertools
 import os
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +25,13 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(trim_threshold, -1)
     libc.mallopt(mmap_max, 0)
+
+
+def export_to_onnx(workload: Workload) -> bytes:
+    """The float32 model: ONNX Runtime and OpenVINO lower its precision by their own means."""
+    file = io.BytesIO()
+    torch.onnx.export(workload.in_float32(), workload.batches()[0], file, dynamo=False)  # type: ignore[arg-type]
+    return file.getvalue()
 
 
 class Eager:
@@ -132,16 +141,52 @@ class OnnxRuntime(Eager):
     def prepare(self) -> Callable[..., Tensor]:
         import onnxruntime
 
-        exported = io.BytesIO()
-        torch.onnx.export(self.module, self.workload.batches()[0], exported, dynamo=False)  # type: ignore[arg-type]
+        network = export_to_onnx(self.workload)
+        if self.workload.is_int8:
+            import onnx
+            from onnxruntime.quantization import quantize_dynamic
+
+            with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+                model = onnx.load_from_string(network)
+                quantize_dynamic(model, file.name, ["MatMul"], per_channel=True)
+                network = Path(file.name).read_bytes()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        session = onnxruntime.InferenceSession(exported.getvalue(), options)
+        session = onnxruntime.InferenceSession(network, options)
         names = [each.name for each in session.get_inputs()]
 
         def forward(*batch: Tensor) -> Tensor:
             feeds = dict(zip(names, (x.numpy() for x in batch), strict=True))
             return torch.from_numpy(session.run(None, feeds)[0])
+
+        return forward
+
+
+class OpenVino(Eager):
+    label = "OpenVINO"
+
+    @staticmethod
+    def can_run(workload: Workload) -> bool:
+        return workload.optimizer is None and not workload.is_int8
+
+    def prepare(self) -> Callable[..., Tensor]:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
+
+        core = openvino.Core()
+        options = {
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "INFERENCE_PRECISION_HINT": "bf16" if self.workload.is_narrow else "f32",
+            "PERFORMANCE_HINT": "LATENCY",
+        }
+        model = core.compile_model(
+            core.read_model(export_to_onnx(self.workload), b""), "CPU", options
+        )
+        request = model.create_infer_request()
+
+        def forward(*batch: Tensor) -> Tensor:
+            outputs = request.infer([x.numpy() for x in batch], share_inputs=True)
+            return torch.from_numpy(outputs[0])
 
         return forward
 
@@ -208,6 +253,7 @@ ENGINES = {
     "eager": Eager,
     "inductor": Inductor,
     "onnxruntime": OnnxRuntime,
+    "openvino": OpenVino,
     "xla": Xla,
     "quickmatch": Quickmatch,
     "replayed": Replayed,

@@ -8,11 +8,10 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -41,7 +40,7 @@ def _engine_for(engine: str, workload: str) -> Eager:
 
 
 def _count_flops(name: str) -> int:
-    engine = Eager(WORKLOADS[name])
+    engine = Eager(replace(WORKLOADS[name], is_int8=False))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         engine.step()
     return counter.get_total_flops()
@@ -68,7 +67,7 @@ def relative_error(actual: numpy.ndarray, expected: numpy.ndarray) -> float:
 
 def is_right(figures: Figures, workload: Workload) -> bool:
     """The bounds are loose, since rounding flips a few ReLUs and grows during training."""
-    bound = 5e-2 if workload.dtype == torch.bfloat16 else 5e-3 if workload.optimizer else 1e-3
+    bound = 5e-2 if workload.is_narrow else 5e-3 if workload.optimizer else 1e-3
     return figures.error <= bound and figures.gradient_error <= 5e-2
 
 

@@ -25,8 +25,8 @@ def _build_peaks() -> tempfile.TemporaryDirectory[str]:
     return directory
 
 
-def measure_peak(of: Literal["flops", "bytes"]) -> float:
-    """The peak FLOP/s, or memory bandwidth in bytes a second, on as many threads as PyTorch has."""
+def measure_peak(of: Literal["flops", "bfloat16", "int8", "bytes"]) -> float:
+    """Peak operations a second, or bandwidth in bytes a second, on PyTorch's number of threads."""
     program = Path(_build_peaks().name, "peaks")
     return float(subprocess.check_output([program, of, str(torch.get_num_threads())]))
 

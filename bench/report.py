@@ -13,6 +13,7 @@ FLOOR = 0.4  # where the chart cuts off a slower engine's bar
 COLOURS = {
     "inductor": "#5b8db8",
     "onnxruntime": "#a3abb3",
+    "openvino": "#8d78b0",
     "xla": "#6aa37a",
     "quickmatch": "#d9541e",
 }
@@ -71,11 +72,11 @@ def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     workloads = results["workloads"]
-    figure = Figure(figsize=(8, 1.3 + 0.55 * len(workloads)), layout="constrained")
+    figure = Figure(figsize=(8, 1.3 + 0.66 * len(workloads)), layout="constrained")
     axes = figure.subplots()
     for slot, (engine, colour) in enumerate(COLOURS.items()):
         gains = {
-            row + 0.21 * (slot - 1.5): speedup(workload, engine)
+            row + 0.17 * (slot - 2): speedup(workload, engine)
             for row, workload in enumerate(workloads.values())
             if workload["engines"].get(engine, {}).get("is_right")
         }
@@ -86,7 +87,7 @@ def draw(results: Results, path: Path) -> None:
             f"{gain:.2f}" if gain >= FLOOR else f"{gain:.2g} (cut)" for gain in gains.values()
         ]
         bars = axes.barh(
-            list(gains), lengths, 0.2, left=1, color=colour, label=ENGINES[engine].label
+            list(gains), lengths, 0.16, left=1, color=colour, label=ENGINES[engine].label
         )
         axes.bar_label(bars, labels, padding=2, fontsize=7)
     axes.set_xscale("log", base=2)

@@ -33,8 +33,21 @@ class Workload:
     batch: Callable[[], Batch]
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     dtype: torch.dtype = torch.float32
+    is_int8: bool = False  # its linear layers have int8 weights, and quantize their activations
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.is_int8 or self.dtype != torch.float32
 
     def instantiate(self) -> nn.Module:
+        module = self.in_float32().to(self.dtype)
+        if self.is_int8:
+            from torchao import quantization
+
+            quantization.quantize_(module, quantization.Int8DynamicActivationInt8WeightConfig())
+        return module
+
+    def in_float32(self) -> nn.Module:
         """The same weights in every process, with no bias at zero and no scale at one."""
         torch.manual_seed(0)
         module = self.module()
@@ -46,7 +59,7 @@ class Workload:
                 for norm in norms:
                     norm.momentum = None if self.optimizer is None else norm.momentum
                 module(*self.batch())
-        return module.to(self.dtype).train(self.optimizer is not None)
+        return module.train(self.optimizer is not None)
 
     def batches(self) -> list[Batch]:
         torch.manual_seed(1)
@@ -197,6 +210,8 @@ WORKLOADS = {
     "llama-infer": Workload(partial(NextWord, llama), text(1, 512)),
     "minilm-bf16-infer": Workload(MINILM, text(8, 64), dtype=torch.bfloat16),
     "llama-bf16-infer": Workload(partial(NextWord, llama), text(1, 512), dtype=torch.bfloat16),
+    "minilm-int8-infer": Workload(MINILM, text(8, 64), is_int8=True),
+    "llama-int8-infer": Workload(partial(NextWord, llama), text(1, 512), is_int8=True),
     "gravity": Workload(Gravity, noise((2048, 3), (2048,))),
     "diffusion": Workload(Diffusion, noise((1024, 1024))),
     "mlp-train": Workload(partial(LabelLoss, perceptron), labelled(64, 64, 784), ADAMW),
