@@ -6,15 +6,20 @@ Python recorded, the result is the library's.
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import TensorBase
 
 from quickmatch import _C
 
 MAX_KINDS = 256  # of shapes and dtypes, for each subclass
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
+
+_is_on_device = operator.attrgetter("is_xla")
 
 Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Tensor]
 
@@ -34,46 +39,53 @@ def _is_observed(arguments: tuple[Any, ...]) -> bool:
     )
 
 
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_xla
+def _capture(
+    handler: Handler, func: Any, weight: Any, tensors: list[Tensor]
+) -> _C.CapturedFunction | None:
+    """`tensors` are the input, the tensors among the weight's attributes, and any bias."""
+    held = [name for name, value in vars(weight).items() if isinstance(value, Tensor)]
+
+    def on_placeholders(inputs: list[Tensor]) -> list[Tensor]:
+        names, attributes = weight.__tensor_flatten__()
+        parts = {name: inputs[1 + held.index(name)] for name in names}
+        twin = weight.__tensor_unflatten__(parts, attributes, weight.shape, weight.stride())
+        return [handler(func, (type(weight),), (inputs[0], twin, *inputs[1 + len(held) :]), {})]
+
+    try:
+        return _C.CapturedFunction(tensors, on_placeholders)
+    except Exception:  # it needs a value, or has an error that the handler will raise
+        return None
 
 
 def replaying(handler: Handler) -> Handler:
     """Wraps a `__torch_function__` handler for `F.linear`, which must have no side effects."""
 
-    # For each kind of tensors, the weights' attributes that were seen and what they recorded.
+    # For each kind of tensors, the weights' other attributes that were seen and what they recorded.
     @functools.lru_cache(MAX_KINDS)
-    def known(kind: Any) -> list[tuple[Any, _C.CapturedFunction | None]]:
+    def known(*kind: Any) -> list[tuple[Any, _C.CapturedFunction | None]]:
         return []
 
     def linear(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        if torch.compiler.is_compiling() or kwargs or not _is_plain(args[0]) or _is_observed(args):
+        if torch.compiler.is_compiling() or kwargs or not args[0].is_xla or _is_observed(args):
             return handler(func, types, args, kwargs)
-        x, weight, *rest = args
-        if type(weight) is not types[0] or not hasattr(weight, "__tensor_flatten__"):
+        weight, tensors = args[1], [args[0]]
+        attributes: list[Any] = []
+        state = vars(weight)
+        for value in state.values():
+            (tensors if isinstance(value, TensorBase) else attributes).append(value)
+        if len(args) > 2 and args[2] is not None:
+            tensors.append(args[2])
+        are_plain = PLAIN.issuperset(map(type, tensors)) and all(map(_is_on_device, tensors))
+        if not are_plain or type(weight) is not types[0]:
             return handler(func, types, args, kwargs)
-        names, attributes = weight.__tensor_flatten__()
-        tensors = [x, *(getattr(weight, name) for name in names)]
-        tensors += [bias for bias in rest if bias is not None]
-        if not all(map(_is_plain, tensors)):
-            return handler(func, types, args, kwargs)
-
-        def on_placeholders(inputs: list[Tensor]) -> list[Tensor]:
-            parts = dict(zip(names, inputs[1:], strict=False))
-            twin = weight.__tensor_unflatten__(parts, attributes, weight.shape, weight.stride())
-            return [handler(func, types, (inputs[0], twin, *inputs[1 + len(names) :]), {})]
 
         cast = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
-        kind: Any = (_C.CapturedFunction.key(tensors), type(weight), cast, *names)
-        recordings = known(kind)
+        recordings = known(_C.CapturedFunction.key(tensors), *types, cast, *state)
         for seen, recording in recordings:  # noqa: B007
             if seen == attributes:
                 break
         else:
-            try:
-                recording = _C.CapturedFunction(tensors, on_placeholders)
-            except Exception:  # it needs a value, or has an error that the handler will raise
-                recording = None
+            recording = _capture(handler, func, weight, tensors)
             recordings.append((copy.deepcopy(attributes), recording))
         if recording is None:
             return handler(func, types, args, kwargs)

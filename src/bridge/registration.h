@@ -4,7 +4,7 @@
 namespace quickmatch::bridge {
 
 // device/
-void register_device();
+void register_device(bool replaces_stub);
 void install_process_hooks();
 
 // kernels/
@@ -17,6 +17,7 @@ void register_view_autograd();
 void register_linear_autograd();
 void register_lstm();
 void register_attention();
+void register_grouped_mm();
 void register_histc();
 void register_autocast();
 void register_own_operators();

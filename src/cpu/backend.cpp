@@ -14,6 +14,12 @@ class CpuBackend final : public Backend {
         compiler_(std::make_shared<Compiler>(pool_, std::move(target), std::move(warn))) {}
 
   BufferRef upload(const void* data, const Type& type) override {
+    // Libraries keep a byte for each weight of four bits. A model must fit before its first run.
+    constexpr int64_t kMinHalvedBytes = int64_t{64} << 10;
+    if (type.dtype == DType::I8 && type.bytes() >= kMinHalvedBytes) {
+      const std::span bytes(static_cast<const uint8_t*>(data), type.bytes());
+      if (BufferRef halved = HostBuffer::of_nibbles(bytes, pool_)) return halved;
+    }
     HostMemory memory = allocate(type.bytes());
     copy_bytes(memory.get(), data, type.bytes(), *pool_);
     return std::make_shared<HostBuffer>(std::move(memory), type.bytes(), pool_);

@@ -35,20 +35,22 @@ BufferRef random_operand(const Type& type, const Bounds& bounds, std::minstd_ran
 Compiler::Compiler(PoolRef pool, Target target, Warn warn)
     : pool_(std::move(pool)), warn_(std::move(warn)), jit_(target), target_(std::move(target)) {}
 
-std::shared_ptr<const Executable> Compiler::compile(Graph graph, const ArgumentBounds& bounds) {
+std::shared_ptr<const Executable> Compiler::compile(Graph graph, const ArgumentBounds& bounds,
+                                                    FirstWithRoom room) {
   const Target target = current_target();
   if (!may_meet_unchecked_dots(graph)) {
-    return make_executable(plan_for(std::move(graph), bounds, target), jit_, target, pool_);
+    return make_executable(plan_for(std::move(graph), bounds, target, room), jit_, target, pool_);
   }
-  const Program program = plan_for(graph, bounds, target);
+  const Program program = plan_for(graph, bounds, target, room);
   return check_dots(program) ? make_executable(program, jit_, target, pool_)
-                             : compile(std::move(graph), bounds);
+                             : compile(std::move(graph), bounds, room);
 }
 
-Program Compiler::plan_for(Graph graph, const ArgumentBounds& bounds, Target target) const {
+Program Compiler::plan_for(Graph graph, const ArgumentBounds& bounds, Target target,
+                           FirstWithRoom room) const {
   const Machine machine{std::move(target), std::max(1, pool_->size()),
                         std::min(prepack_budget(), kMaxPrepackedModelBytes)};
-  return plan(std::move(graph), machine, bounds);
+  return plan(std::move(graph), machine, bounds, room);
 }
 
 Target Compiler::current_target() {

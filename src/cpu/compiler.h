@@ -19,10 +19,14 @@ class Compiler {
  public:
   Compiler(PoolRef pool, Target target, Warn warn);
 
-  std::shared_ptr<const Executable> compile(Graph graph, const ArgumentBounds& bounds = {});
+  std::shared_ptr<const Executable> compile(Graph graph, const ArgumentBounds& bounds = {},
+                                            FirstWithRoom room = {});
+
+  const PoolRef& pool() const { return pool_; }
 
  private:
-  Program plan_for(Graph graph, const ArgumentBounds& bounds, Target target) const;
+  Program plan_for(Graph graph, const ArgumentBounds& bounds, Target target,
+                   FirstWithRoom room = {}) const;
   Target current_target();
   bool may_meet_unchecked_dots(const Graph& graph);
   bool check_dots(const Program& program);

@@ -13,12 +13,13 @@
 
 namespace quickmatch::cpu {
 
-Program plan(Graph graph, const Machine& machine, const ArgumentBounds& bounds) {
+Program plan(Graph graph, const Machine& machine, const ArgumentBounds& bounds,
+             FirstWithRoom room) {
   // Contractions are simplified while they are whole, and then become plain reductions.
   graph = decompose(optimize(std::move(graph)), machine.target, bounds);
 
   // Fusion, from the tightest to the loosest: in one expression, in one loop, in one tile.
-  Program program = form_nests(graph, bounds);
+  Program program = form_nests(graph, bounds, room);
   merge_nests(program);
   prepack_weights(program, machine);  // before staging could fuse that work into a matmul's tiles
   overlap_nests(program, machine);

@@ -8,6 +8,7 @@
 
 namespace quickmatch::cpu {
 
-Program plan(Graph graph, const Machine& machine, const ArgumentBounds& bounds = {});
+Program plan(Graph graph, const Machine& machine, const ArgumentBounds& bounds = {},
+             FirstWithRoom room = {});
 
 }  // namespace quickmatch::cpu

@@ -1,6 +1,9 @@
 #include "cpu/specialize.h"
 
+#include <algorithm>
+
 #include "backend/metrics.h"
+#include "cpu/append.h"
 #include "support/lru_cache.h"
 
 namespace quickmatch::cpu {
@@ -8,40 +11,74 @@ namespace {
 
 class SpecializedExecutable final : public Executable {
  public:
-  SpecializedExecutable(Graph graph, std::vector<NodeId> weights,
+  SpecializedExecutable(Graph graph, std::vector<NodeId> weights, std::vector<Append> appends,
                         std::shared_ptr<Compiler> compiler)
-      : graph_(std::move(graph)), weights_(std::move(weights)), compiler_(std::move(compiler)) {}
+      : graph_(std::move(graph)),
+        weights_(std::move(weights)),
+        appends_(std::move(appends)),
+        compiler_(std::move(compiler)) {}
 
   std::vector<BufferRef> run(std::span<const Argument> arguments, std::span<const int64_t> scalars,
                              const RunOptions& options) const override {
-    return variant_for(arguments)->run(arguments, scalars, options);
+    std::vector<int64_t> pitches;
+    pitches.reserve(appends_.size());
+    for (const Append& append : appends_) pitches.push_back(choose_pitch(append, arguments));
+    const std::shared_ptr<const Executable> variant = variant_for(arguments, pitches);
+    if (appends_.empty()) return variant->run(arguments, scalars, options);
+
+    std::vector<Argument> all(arguments.begin(), arguments.end());
+    std::vector<BufferRef> grown(appends_.size());
+    for (size_t index = 0; index < appends_.size(); ++index) {
+      if (pitches[index] == 0) continue;
+      GrowingArray array = make_room(appends_[index], pitches[index], arguments);
+      const int64_t bytes = array.blocks * array.pitch;
+      all.push_back({std::make_shared<HostBuffer>(HostMemory(array.memory, array.block(0)),
+                                                  bytes - array.begin, compiler_->pool())});
+      grown[index] = std::make_shared<HostBuffer>(std::move(array), compiler_->pool());
+    }
+    std::vector<BufferRef> results = variant->run(all, scalars, options);
+    for (size_t index = 0; index < appends_.size(); ++index) {
+      BufferRef& result = results[appends_[index].output];
+      if (grown[index]) result = std::move(grown[index]);
+      static_cast<HostBuffer&>(*result).mark_appended();
+    }
+    return results;
   }
 
   // The graph, and about as much again for a plan.
   int64_t footprint() const override { return 2 * int64_t{graph_.size()} * int64_t{sizeof(Node)}; }
 
  private:
-  std::shared_ptr<const Executable> variant_for(std::span<const Argument> arguments) const {
+  std::shared_ptr<const Executable> variant_for(std::span<const Argument> arguments,
+                                                const std::vector<int64_t>& pitches) const {
     std::vector<Bounds> found;
+    found.reserve(weights_.size());
     for (const NodeId id : weights_) {
       const Node& weight = graph_[id];
       found.push_back(
           buffer_of(arguments, weight.ints[0], weight.type.bytes()).bounds_as(weight.type.dtype));
     }
+    const FirstWithRoom room{std::ssize(arguments)};
+    std::string key(bytes_of(std::array{room.index}));
+    key.append(bytes_of(found)).append(bytes_of(pitches));
     std::unique_lock lock(mutex_);
-    if (const auto* known = variants_.find(bytes_of(found))) return *known;
+    if (const auto* known = variants_.find(key)) return *known;
     lock.unlock();
     const Timed timed("CompileTime");
     ArgumentBounds bounds;
     for (size_t index = 0; index < found.size(); ++index)
       bounds[graph_[weights_[index]].ints[0]] = found[index];
-    std::shared_ptr<const Executable> variant = compiler_->compile(graph_, bounds);
+    std::shared_ptr<const Executable> variant =
+        std::ranges::any_of(pitches, std::identity())
+            ? compiler_->compile(with_room(graph_, appends_, pitches, room.index), bounds, room)
+            : compiler_->compile(graph_, bounds);
     lock.lock();
-    return variants_.insert(bytes_of(found), std::move(variant));
+    return variants_.insert(key, std::move(variant));
   }
 
   Graph graph_;
   std::vector<NodeId> weights_;
+  std::vector<Append> appends_;
   std::shared_ptr<Compiler> compiler_;
   mutable std::mutex mutex_;
   // Layers that share a graph may differ, as when only some have weights of four bits.
@@ -53,9 +90,10 @@ class SpecializedExecutable final : public Executable {
 std::shared_ptr<const Executable> compile_specialized(Graph graph,
                                                       std::shared_ptr<Compiler> compiler) {
   std::vector<NodeId> weights = quantized_weights(graph);
-  if (weights.empty()) return compiler->compile(std::move(graph));
+  std::vector<Append> appends = find_appends(graph);
+  if (weights.empty() && appends.empty()) return compiler->compile(std::move(graph));
   return std::make_shared<SpecializedExecutable>(std::move(graph), std::move(weights),
-                                                 std::move(compiler));
+                                                 std::move(appends), std::move(compiler));
 }
 
 }  // namespace quickmatch::cpu

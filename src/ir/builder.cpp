@@ -161,6 +161,13 @@ Value scan(Value x, Combiner combiner, int64_t dim) {
   return append(x.graph(), {Op::Scan, x.type(), {x.id()}, {static_cast<int64_t>(combiner), dim}});
 }
 
+Value argsort(Value keys, int64_t count, SortOrder order) {
+  require(keys.rank() == 2, "sort: ", keys.node().type, " is not a batch of rows");
+  return append(
+      keys.graph(),
+      {Op::Sort, {DType::I64, {keys.size(0), count}}, {keys.id()}, {static_cast<int64_t>(order)}});
+}
+
 Value assign(Value costs) {
   require(costs.rank() == 3, "assign: ", costs.node().type, " is not a batch of matrices");
   return append(costs.graph(),

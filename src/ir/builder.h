@@ -147,6 +147,7 @@ inline Value sum(Value x, DimsRef dims, bool keep_dims = false) {
   return reduce(x, Combiner::Add, dims, keep_dims);
 }
 Value scan(Value x, Combiner combiner, int64_t dim);
+Value argsort(Value keys, int64_t count, SortOrder order);
 Value assign(Value costs);
 
 // Contractions. Each result has the accumulator type of its operands.

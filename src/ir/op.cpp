@@ -62,6 +62,7 @@ constexpr OpInfo kOps[] = {
     {"scatter", -1, Any, false, 0, "scatter", "scatter"},
     {"reduce", 1, Ordered, false, 0, "reduce", "reduce"},
     {"scan", 1, Ordered, false, 0, "reduce-window", "reduce_window"},
+    {"sort", 1, Integers, false, 0, "sort", "sort"},
     {"assign", 1, Floats, false, 0, "", ""},
     {"dot", 2, Factors, false, 0, "dot", "dot_general"},
     {"conv", 2, Factors, false, 0, "convolution", "convolution"},

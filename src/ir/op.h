@@ -75,6 +75,10 @@ enum class Op : uint8_t {
   Reduce,  // By Combiner ints[0], over the increasing dimensions ints[1...], which are dropped.
   Scan,    // The inclusive running Combiner ints[0] along dimension ints[1].
 
+  // (keys [batch, n] of u32 or u64) -> i64 [batch, k]: the positions of each row's k least keys, in
+  // the SortOrder ints[0].
+  Sort,
+
   // (costs [batch, rows, columns]) -> i64 [batch, rows], where rows <= columns: a column of its own
   // for each row, at the least total cost. Sums are taken in f64. A matrix gives -1 throughout if
   // it has a NaN or -infinity, or if every choice meets +infinity. Ties may fall either way.
@@ -99,6 +103,14 @@ inline constexpr int kOpCount = static_cast<int>(Op::Check) + 1;
 // How Reduce, Scan and Scatter fold values. On bool only Min (all) and Max (any) apply, and only
 // Scatter can Replace.
 enum class Combiner : uint8_t { Add, Mul, Min, Max, Replace };
+
+// A backend may give the Stable order for any of these.
+enum class SortOrder : uint8_t {
+  Stable,       // ascending, with equal keys in the order of their positions
+  Unstable,     // ascending, for a whole sort
+  TopSorted,    // ascending, for a top-k
+  TopUnsorted,  // any
+};
 
 // The element types that an operation's (first data) operand may have.
 enum class Accepts : uint8_t {

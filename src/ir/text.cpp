@@ -45,6 +45,8 @@ llvm::SmallVector<Attribute, 4> attributes_of(Op op) {
       return {{"combiner", Combiner}, {"dims", List}};
     case Op::Scan:
       return {{"combiner", Combiner}, {"dim", Integer}};
+    case Op::Sort:
+      return {{"order", Integer}};
     case Op::Conv:
     case Op::ConvInputGrad:
     case Op::ConvWeightGrad:

@@ -69,6 +69,8 @@ class Rules {
         combiner();
         expect(is_dim(ints(1)), "no such dimension");
         return expect(node_.type == operand(0), "the result must have the operand's type");
+      case Op::Sort:
+        return sort();
       case Op::Assign:
         attributes(0);
         expect(operand(0).rank() == 3 && operand(0).shape[1] <= operand(0).shape[2],
@@ -123,6 +125,18 @@ class Rules {
 
   void attributes(size_t wanted) const {
     expect(node_.ints.size() == wanted, "wrong number of attributes");
+  }
+
+  void sort() const {
+    attributes(1);
+    expect(ints(0) >= 0 && ints(0) <= static_cast<int64_t>(SortOrder::TopUnsorted),
+           "no such order");
+    const Type& keys = operand(0);
+    expect(keys.rank() == 2 && (keys.dtype == DType::U32 || keys.dtype == DType::U64),
+           "the keys must be a matrix of u32 or u64");
+    expect(dtype_ == DType::I64 && shape_.size() == 2 && shape_[0] == keys.shape[0] &&
+               shape_[1] <= keys.shape[1],
+           "wrong result type");
   }
 
   void constant() const {

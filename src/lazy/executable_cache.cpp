@@ -19,6 +19,7 @@ namespace quickmatch::lazy {
 namespace {
 
 constexpr size_t kMaxExecutables = 1024;
+constexpr size_t kMaxTransientExecutables = 32;
 constexpr int64_t kMaxExecutableBytes = int64_t{256} << 20;
 
 // The offset of one read of a read-only storage, relative to the lowest read of that storage.
@@ -33,6 +34,7 @@ struct Assumptions {
   std::vector<Usage> usage;
   std::vector<int64_t> key;
   std::vector<ReadOffset> read_offsets;  // compiled in, until they are seen to vary
+  bool is_transient = false;
 };
 
 struct CompiledTrace {
@@ -76,6 +78,8 @@ Assumptions assumptions_of(const Trace& trace, Calls calls, Route route) {
 
 class ExecutableCache {
  public:
+  explicit ExecutableCache(size_t capacity)
+      : entries_({.entries = capacity, .weight = kMaxExecutableBytes}) {}
   std::shared_ptr<const CompiledTrace> find(std::string_view key) {
     const std::scoped_lock lock(mutex_);
     const auto* const found = entries_.find(key);
@@ -95,13 +99,14 @@ class ExecutableCache {
 
  private:
   std::mutex mutex_;
-  LruCache<std::string, std::shared_ptr<const CompiledTrace>> entries_{
-      {.entries = kMaxExecutables, .weight = kMaxExecutableBytes}};
+  LruCache<std::string, std::shared_ptr<const CompiledTrace>> entries_;
 };
 
-ExecutableCache& cache() {
-  static auto* const instance = new ExecutableCache;
-  return *instance;
+// The segments that a growing length makes must not push out the rest, or pile up.
+ExecutableCache& cache(bool is_transient = false) {
+  static auto* const lasting = new ExecutableCache(kMaxExecutables);
+  static auto* const transient = new ExecutableCache(kMaxTransientExecutables);
+  return is_transient ? *transient : *lasting;
 }
 
 // Returns whether `compiled` can run with the read offsets in `now`. Marks the slots whose offsets
@@ -163,7 +168,7 @@ std::shared_ptr<const CompiledTrace> compile(const Trace& trace, Calls calls, Ro
 
 // The executable for some calls, or null if it is still to be compiled.
 std::shared_ptr<const CompiledTrace> look_up(Assumptions& now) {
-  std::shared_ptr<const CompiledTrace> compiled = cache().find(bytes_of(now.key));
+  std::shared_ptr<const CompiledTrace> compiled = cache(now.is_transient).find(bytes_of(now.key));
   return compiled && offsets_fit(*compiled, now) ? compiled : nullptr;
 }
 
@@ -181,7 +186,7 @@ void run(Trace& trace, Calls calls, Route route, const Assumptions& now,
     recorder.emplace(trace, calls, now.usage, route);
   if (!is_hit) {
     compiled = compile(trace, calls, route, now);
-    cache().insert(bytes_of(now.key), compiled);
+    cache(now.is_transient).insert(bytes_of(now.key), compiled);
   }
 
   std::vector<Argument> arguments;
@@ -216,24 +221,33 @@ void run(Trace& trace, Calls calls, Route route, const Assumptions& now,
 void execute(Trace& trace, Calls calls, Route route, const RunOptions& options) {
   Assumptions now = assumptions_of(trace, calls, route);
   std::shared_ptr<const CompiledTrace> compiled = look_up(now);
+  count_lookup(compiled != nullptr);
+  run(trace, calls, route, now, std::move(compiled), options);
+}
+
+void execute_all(Trace& trace, const RunOptions& options, size_t& done) {
+  constexpr Route kRoute = Route::Lowered;
+  Assumptions now = assumptions_of(trace, trace.calls, kRoute);
+  std::shared_ptr<const CompiledTrace> compiled = look_up(now);
   // An observer is shown each flush as one graph.
-  const bool may_cut = !compiled && calls.data() == trace.calls.data() &&
-                       calls.size() == trace.calls.size() && !RunRecorder::is_wanted();
+  const bool may_cut = !compiled && !RunRecorder::is_wanted();
   const std::vector<size_t> cuts = may_cut ? choose_cuts(trace) : std::vector<size_t>();
   if (cuts.empty()) {
     count_lookup(compiled != nullptr);
-    return run(trace, calls, route, now, std::move(compiled), options);
+    return run(trace, trace.calls, kRoute, now, std::move(compiled), options);
   }
   bool is_hit = true;
-  run_in_segments(trace, cuts, options, [&](Trace& segment) {
-    Assumptions own = assumptions_of(segment, segment.calls, route);
+  run_in_segments(trace, cuts, options, done, [&](Trace& segment) {
+    Assumptions own = assumptions_of(segment, segment.calls, kRoute);
+    own.is_transient = std::ranges::any_of(
+        segment.calls, [](const TracedCall& call) { return call.spec->is_transient().load(); });
     std::shared_ptr<const CompiledTrace> found = look_up(own);
     is_hit &= found != nullptr;
-    run(segment, segment.calls, route, own, std::move(found), options);
+    run(segment, segment.calls, kRoute, own, std::move(found), options);
   });
   count_lookup(is_hit);
 }
 
-int64_t cached_executables() { return cache().size(); }
+int64_t cached_executables() { return cache().size() + cache(true).size(); }
 
 }  // namespace quickmatch::lazy

@@ -10,6 +10,10 @@ namespace quickmatch::lazy {
 // CallFailed counts the calls with their subtraces expanded.
 void execute(Trace& trace, Calls calls, Route route, const RunOptions& options = {});
 
+// Executes all the calls, perhaps in segments. If this throws, the first `done` calls have taken
+// effect, and the position in CallFailed counts from there.
+void execute_all(Trace& trace, const RunOptions& options, size_t& done);
+
 int64_t cached_executables();
 
 }  // namespace quickmatch::lazy

@@ -85,6 +85,7 @@ std::exception_ptr PendingCalls::run() {
     outcome = run_trace(trace_, interruptible());
   } catch (const Interrupted& interrupted) {
     stop_running();
+    inputs_.clear();  // the calls that did run may have freed some of those buffers
     std::rethrow_exception(interrupted.cause);
   } catch (...) {
     stop_running();

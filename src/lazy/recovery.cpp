@@ -1,5 +1,7 @@
 #include "lazy/recovery.h"
 
+#include <llvm/ADT/ScopeExit.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -76,8 +78,7 @@ class Recovery {
       } else if (suspect_ != begin_) {
         suspect_ = begin_;  // the fallback will raise eager's exception
       } else {
-        const std::string what = join_text(calls_[begin_].spec->name, " met a bad argument");
-        fail(std::make_exception_ptr(Error(what)), false);
+        fail(diagnose(), false);
       }
     } catch (const OutOfMemory&) {
       bisect(error);
@@ -86,6 +87,20 @@ class Recovery {
     } catch (const std::exception&) {
       fail(error, true);
     }
+  }
+
+  // The exception for the call at `begin_`, which has only a lowering, and has failed its check.
+  std::exception_ptr diagnose() const {
+    Trace copy = trace_;
+    try {
+      execute(copy, Calls(calls_).subspan(begin_, 1), Route::Diagnosis);
+    } catch (const CallFailed& failed) {
+      if (failed.cause) return failed.cause;
+    } catch (const std::exception&) {
+      return std::current_exception();
+    }
+    return std::make_exception_ptr(
+        Error(join_text(calls_[begin_].spec->name, " met a bad argument")));
   }
 
   void bisect(const std::exception_ptr& error) {
@@ -167,32 +182,40 @@ class Recovery {
 };
 
 // A collective polls while it waits, so an interruption may arrive wrapped in CallFailed.
-void rethrow_interruption(const std::exception_ptr& error) {
+std::exception_ptr interruption_in(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const Interrupted&) {
-    throw;
+    return error;
   } catch (const CallFailed& failed) {
-    if (failed.cause) rethrow_interruption(failed.cause);
-  } catch (const std::exception&) {
-    return;
+    return failed.cause ? interruption_in(failed.cause) : nullptr;
+  } catch (...) {
+    return nullptr;
   }
 }
 
 Outcome run_or_recover(Trace& trace, const RunOptions& options) {
+  size_t done = 0;
+  std::exception_ptr error;
   try {
     if (mode() == Mode::Check) {
       expand_subtraces(trace);
       return {execute_checked(trace), {}};
     }
-    execute(trace, trace.calls, Route::Lowered, options);
+    execute_all(trace, options, done);
     return {};
   } catch (const std::exception&) {
-    rethrow_interruption(std::current_exception());
-    expand_subtraces(trace);
-    track_collectives(trace, {});
-    return Recovery(trace).run(std::current_exception());
+    error = std::current_exception();
   }
+  std::vector<TracedCall> rest(trace.calls.begin() + done, trace.calls.end());
+  std::swap(trace.calls, rest);
+  if (const std::exception_ptr interruption = interruption_in(error))
+    std::rethrow_exception(interruption);
+  // Deferred products know their calls by position, so the list is put back.
+  const auto restore = llvm::make_scope_exit([&] { trace.calls = std::move(rest); });
+  expand_subtraces(trace);
+  track_collectives(trace, {});
+  return Recovery(trace).run(error);
 }
 
 }  // namespace

@@ -13,8 +13,8 @@ struct Outcome {
 
 // The calls before a failed one take effect. After it, writes to storages that outlive the trace
 // are skipped, and whatever depends on the failure or on a skipped write is lost. With peers, the
-// skipping starts at the first collective that fails. Throws only Interrupted, and has then changed
-// nothing but the progress of the collectives.
+// skipping starts at the first collective that fails. Throws only Interrupted. The trace then
+// keeps the calls that have yet to run, and the progress of their collectives.
 Outcome run_trace(Trace& trace, const RunOptions& options);
 
 }  // namespace quickmatch::lazy

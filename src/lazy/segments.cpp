@@ -1,5 +1,7 @@
 #include "lazy/segments.h"
 
+#include <llvm/ADT/ScopeExit.h>
+
 #include <algorithm>
 #include <chrono>
 #include <mutex>
@@ -10,17 +12,19 @@
 namespace quickmatch::lazy {
 namespace {
 
-constexpr size_t kMinCalls = 128;    // a shorter trace is quick to compile whole
-constexpr size_t kMinSteadyRun = 6;  // fewer calls than this do not repay a segment of their own
-// Nothing is fused across a cut, and nothing that existed is updated in place.
-constexpr int64_t kMaxBytesAcrossCut = int64_t{512} << 10;
-constexpr int64_t kMaxOverwrittenBytes = int64_t{512} << 10;
+// These count the calls in subtraces too.
+constexpr int64_t kMinCalls = 128;    // a shorter trace is quick to compile whole
+constexpr int64_t kMinSteadyRun = 6;  // fewer calls than this do not repay a segment of their own
+// Nothing is fused across a cut, so what crosses it must cost less than compiling those calls
+// would.
+constexpr int64_t kBytesAcrossAnyCut = int64_t{512} << 10;
+constexpr int64_t kBytesAcrossPerCall = int64_t{4} << 10;
 constexpr std::chrono::milliseconds kPollInterval(10);
 
-size_t expanded_size(Calls calls) {
-  size_t count = 0;
+int64_t expanded_size(Calls calls) {
+  int64_t count = 0;
   for (const TracedCall& call : calls) {
-    count += call.spec->subtrace ? call.spec->subtrace->calls.size() : 1;
+    count += call.spec->subtrace ? std::ssize(call.spec->subtrace->calls) : 1;
   }
   return count;
 }
@@ -44,7 +48,8 @@ std::vector<bool> varying_calls(const Trace& trace, Calls calls) {
   const std::string key(bytes_of(std::array<uint64_t, 2>{skeleton, calls.size()}));
   const std::scoped_lock lock(*mutex);
   std::vector<bool> varies(calls.size());
-  if (const History* last = histories->find(key)) {
+  // Shapes that have settled, as in a full sliding window, are worth compiling whole.
+  if (const History* last = histories->find(key); last != nullptr && last->specs != specs) {
     for (size_t index = 0; index < calls.size(); ++index) {
       varies[index] = last->varies[index] || last->specs[index] != specs[index];
     }
@@ -71,89 +76,94 @@ std::vector<Lifetime> lifetimes_of(const Trace& trace, Calls calls) {
   return lives;
 }
 
+// The bytes of the temporaries that a cut before each call would materialize.
+std::vector<int64_t> bytes_across_cuts(const Trace& trace) {
+  std::vector<int64_t> across(trace.calls.size() + 1);
+  const std::vector<Lifetime> lives = lifetimes_of(trace, trace.calls);
+  for (size_t index = 0; index < lives.size(); ++index) {
+    const Slot& slot = trace.slots[index];
+    if (!lives[index].is_written() || slot.needed) continue;
+    across[lives[index].first_write + 1] += slot.bytes;
+    across[lives[index].last_use + 1] -= slot.bytes;
+  }
+  std::partial_sum(across.begin(), across.end(), across.begin());
+  return across;
+}
+
 }  // namespace
 
 std::vector<size_t> choose_cuts(const Trace& trace) {
   const Calls calls = trace.calls;
-  if (calls.size() < kMinCalls || !trace.progress.empty()) return {};
-  std::vector<bool> varies = varying_calls(trace, calls);
-  for (auto steady = varies.begin(); steady != varies.end();) {
-    const auto next = std::find(steady, varies.end(), true);
-    if (static_cast<size_t>(next - steady) < kMinSteadyRun) std::fill(steady, next, true);
-    steady = std::find(next, varies.end(), false);
-  }
-  if (2 * static_cast<size_t>(std::count(varies.begin(), varies.end(), true)) > calls.size())
-    return {};
-
-  // The bytes of the temporaries that a cut before each call would materialize.
-  std::vector<int64_t> across(calls.size() + 1);
-  int64_t overwritten = 0;
-  const std::vector<Lifetime> lives = lifetimes_of(trace, calls);
-  for (size_t index = 0; index < lives.size(); ++index) {
-    const Slot& slot = trace.slots[index];
-    if (!lives[index].is_written()) continue;
-    if (slot.buffer) overwritten += slot.bytes;
-    if (slot.needed) continue;
-    across[lives[index].first_write + 1] += slot.bytes;
-    across[lives[index].last_use + 1] -= slot.bytes;
-  }
-  if (overwritten > kMaxOverwrittenBytes) return {};
-  std::partial_sum(across.begin(), across.end(), across.begin());
-
+  const int64_t total = expanded_size(calls);
+  if (total < kMinCalls || !trace.progress.empty()) return {};
+  const std::vector<bool> varies = varying_calls(trace, calls);
+  const std::vector<int64_t> across = bytes_across_cuts(trace);
   std::vector<size_t> cuts;
-  for (size_t position = 1; position < calls.size(); ++position) {
-    if (varies[position] != varies[position - 1] && across[position] <= kMaxBytesAcrossCut) {
-      cuts.push_back(position);
+  int64_t steady = 0;
+  for (size_t begin = 0, end = 0; begin < calls.size(); begin = end + 1) {
+    end = std::find(varies.begin() + begin, varies.end(), true) - varies.begin();
+    const int64_t size = expanded_size(calls.subspan(begin, end - begin));
+    if (size < kMinSteadyRun) continue;
+    steady += size;
+    const int64_t limit = std::max(kBytesAcrossAnyCut, size * kBytesAcrossPerCall);
+    for (const size_t cut : {begin, end}) {
+      if (cut > 0 && cut < calls.size() && across[cut] <= limit) cuts.push_back(cut);
     }
+  }
+  if (2 * steady < total || cuts.empty()) return {};
+  for (size_t index = 0; index < calls.size(); ++index) {
+    if (varies[index]) calls[index].spec->is_transient() = true;
   }
   return cuts;
 }
 
 void run_in_segments(Trace& trace, std::span<const size_t> cuts, const RunOptions& options,
-                     llvm::function_ref<void(Trace& segment)> run) {
+                     size_t& done, llvm::function_ref<void(Trace& segment)> run) {
   const Calls calls = trace.calls;
   const std::vector<Lifetime> lives = lifetimes_of(trace, calls);
-  std::vector<Slot> slots = trace.slots;
-  std::vector<int32_t> renamed(slots.size(), -1);
+  std::vector<int32_t> renamed(trace.slots.size(), -1);
   std::vector<int32_t> originals;
+  Trace segment;
   auto next_poll = std::chrono::steady_clock::now() + kPollInterval;
   for (size_t index = 0; index <= cuts.size(); ++index) {
-    const size_t begin = index == 0 ? 0 : cuts[index - 1];
-    const size_t end = index == cuts.size() ? calls.size() : cuts[index];
-    Trace segment;
-    originals.clear();
-    for (size_t position = begin; position < end; ++position) {
-      ShortVector<TensorRef, 8> refs(trace.refs_of(calls[position]));
-      for (TensorRef& ref : refs) {
-        if (ref.slot < 0) continue;
-        if (renamed[ref.slot] < 0) {
-          renamed[ref.slot] = static_cast<int32_t>(originals.size());
-          originals.push_back(ref.slot);
-          Slot& slot = segment.slots.emplace_back(std::move(slots[ref.slot]));
-          slot.needed = trace.slots[ref.slot].needed || lives[ref.slot].last_use >= end;
-        }
-        ref.slot = renamed[ref.slot];
-      }
-      segment.append(calls[position].spec, refs, trace.scalars_of(position), calls[position].site);
-    }
-    try {
-      run(segment);
-    } catch (CallFailed& failed) {
-      failed.position += expanded_size(calls.first(begin));
-      throw;
-    }
-    for (const int32_t original : originals) {
-      Slot& slot = segment.slots[std::exchange(renamed[original], -1)];
-      if (slot.needed) slots[original] = std::move(slot);
-    }
     // A segment may be too short to poll by itself.
     if (options.poll && std::chrono::steady_clock::now() >= next_poll) {
       options.poll();
       next_poll = std::chrono::steady_clock::now() + kPollInterval;
     }
-  }
-  for (size_t slot = 0; slot < slots.size(); ++slot) {
-    if (lives[slot].is_written()) trace.slots[slot].buffer = std::move(slots[slot].buffer);
+    // The segment borrows its buffers, so that they can be donated.
+    const auto give_back = llvm::make_scope_exit([&] {
+      for (const int32_t original : originals) {
+        trace.slots[original].buffer =
+            std::move(segment.slots[std::exchange(renamed[original], -1)].buffer);
+      }
+      originals.clear();
+      segment.slots.clear();
+      segment.calls.clear();
+      segment.refs.clear();
+      segment.scalars.clear();
+    });
+    const size_t end = index == cuts.size() ? calls.size() : cuts[index];
+    for (size_t position = done; position < end; ++position) {
+      ShortVector<TensorRef, 8> refs(trace.refs_of(calls[position]));
+      for (TensorRef& ref : refs) {
+        if (ref.slot < 0) continue;
+        if (renamed[ref.slot] < 0) {
+          Slot& slot = trace.slots[ref.slot];
+          renamed[ref.slot] = static_cast<int32_t>(originals.size());
+          segment.slots.emplace_back(std::move(slot.buffer), slot.bytes,
+                                     slot.needed || lives[ref.slot].last_use >= end, slot.borrowed);
+          originals.push_back(ref.slot);
+        }
+        ref.slot = renamed[ref.slot];
+      }
+      segment.append(calls[position].spec, refs, trace.scalars_of(position), calls[position].site);
+    }
+    run(segment);
+    for (Slot& slot : segment.slots) {
+      if (!slot.needed) slot.buffer.reset();
+    }
+    done = end;
   }
 }
 

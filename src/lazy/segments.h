@@ -20,8 +20,8 @@ namespace quickmatch::lazy {
 // and data flow, and returns the positions at which to cut its calls, if that is worthwhile.
 std::vector<size_t> choose_cuts(const Trace& trace);
 
-// Has the contract of `execute`, given that `run` does. No buffer of `trace` is donated.
+// Has the contract of `execute_all`, given that `run` has that of `execute`.
 void run_in_segments(Trace& trace, std::span<const size_t> cuts, const RunOptions& options,
-                     llvm::function_ref<void(Trace& segment)> run);
+                     size_t& done, llvm::function_ref<void(Trace& segment)> run);
 
 }  // namespace quickmatch::lazy

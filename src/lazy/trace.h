@@ -55,6 +55,9 @@ struct CallSpec {
   // of tensor i, the other slots are temporaries, and the scalars are the call's.
   std::shared_ptr<const Trace> subtrace;
   std::shared_ptr<const Collective> collective;  // set if other ranks make this call too
+  // Set once it has served a call whose shapes keep changing. Caches then keep it only briefly.
+  mutable bool transient = false;
+  std::atomic_ref<bool> is_transient() const { return std::atomic_ref(transient); }
 };
 
 inline int64_t new_spec_id() {
@@ -121,10 +124,12 @@ struct Trace {
   }
 };
 
-// Whether calls run as their lowerings or, for reference, as their fallbacks.
-enum class Route : uint8_t { Lowered, Fallback };
+// Whether calls run as their lowerings or, for reference, as their fallbacks. Diagnosis also takes
+// the fallbacks of random operators, which draw other numbers but raise eager's exceptions.
+enum class Route : uint8_t { Lowered, Fallback, Diagnosis };
 
 inline bool uses_body(const CallSpec& spec, Route route) {
+  if (route == Route::Diagnosis && spec.takes_key) return false;
   return spec.body && (route == Route::Lowered || spec.is_only_lowered);
 }
 

@@ -76,6 +76,8 @@ Bounds BoundsAnalysis::compute(const Graph& graph, const Node& node) const {
     found = {node.ints[0], node.ints[0]};
   } else if (node.op == Op::Iota) {
     found = {0, std::max<int64_t>(node.type.shape[0] - 1, 0)};
+  } else if (node.op == Op::Sort) {
+    found = {0, std::max<int64_t>(graph[node.operands[0]].type.shape[1] - 1, 0)};
   } else if (node.op == Op::View) {
     found = operand(0);
   } else if (node.op == Op::Convert) {

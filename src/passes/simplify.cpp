@@ -130,6 +130,25 @@ Value overwrite_last_update(const Match& s) {
   return hides ? update(s.a.operand(0), s.b, s.node.window(s.b.shape())) : Value();
 }
 
+// A scatter into a run of an array's rows, which is then written back, is one into the array.
+Value scatter_into_whole(const Match& s) {
+  if (s.b.op() != Op::Scatter || s.b.node().operands.size() != 3) return {};
+  const Value run = s.b.operand(0);
+  const Window window = s.node.window(s.b.shape());
+  if (run.op() != Op::View || !run.operand(0).same_as(s.a) || run.node().ints != s.node.ints ||
+      !window.is_contiguous() || s.b.operand(2).dtype() == DType::U64) {
+    return {};
+  }
+  const int64_t row = run.elements() / run.size(0);
+  if (window.offset % row != 0 || s.a.elements() % row != 0) return {};
+  Dims rows = run.shape();
+  rows[0] = s.a.elements() / row;
+  const Value index = minimum(maximum(convert(s.b.operand(2), DType::I64), 0), run.size(0) - 1);
+  const Value moved = index + window.offset / row;
+  return reshape(scatter(reshape(s.a, rows), {moved}, s.b.operand(1), s.b.node().combiner()),
+                 s.shape());
+}
+
 Value drop_empty_parts(const Match& s) {
   llvm::SmallVector<Value> parts;
   for (const NodeId part : s.node.operands) parts.emplace_back(s.graph, part);
@@ -184,6 +203,30 @@ Value drop_padding_taps(const Match& s) {
   return op == Op::Conv ? conv(s.a, weight, spec) : conv_input_grad(s.a, weight, input, spec);
 }
 
+// x [batch, heads, ...] with one of each run of equal heads, if a broadcast made those runs.
+Value without_repeated_heads(Value x) {
+  const Value runs = inside(Op::View, x);
+  if (!runs || runs.op() != Op::View || runs.rank() != 5 || runs.elements() != x.elements() ||
+      !x.node().window(x.shape()).is_contiguous() ||
+      runs.node().window(runs.shape()).strides[2] != 0) {
+    return {};
+  }
+  const Dims shape = {runs.size(0), runs.size(1), runs.size(3), runs.size(4)};
+  const bool fits = x.shape() == Dims{shape[0], shape[1] * runs.size(2), shape[2], shape[3]};
+  return fits ? reshape(slice(runs, 2, 0, 1), shape) : Value();
+}
+
+// Models repeat the key heads for kernels that lack grouped queries. The result is the Attention.
+Value group_queries(const Match& s) {
+  const Value key = without_repeated_heads(s.b);
+  const Value value = key ? without_repeated_heads(s.c) : key;
+  if (!value || value.size(1) != key.size(1)) return {};
+  Node grouped = s.node;
+  grouped.operands[1] = key.id();
+  grouped.operands[2] = value.id();
+  return append(s.graph, std::move(grouped));
+}
+
 Value attention_to_nothing(const Match& s) {
   if (s.a.op() == Op::Call) return {};
   const bool has_no_keys = AttentionInputs::of(s.a).key.size(2) == 0;
@@ -231,6 +274,7 @@ constexpr Rule kRules[] = {
     {Op::Update, overwrite_everything},
     {Op::Update, write_back_what_was_read},
     {Op::Update, overwrite_last_update},
+    {Op::Update, scatter_into_whole},
     {Op::Concat, drop_empty_parts},
     {Op::Gather, [](S s) { return is_empty(s.a) ? s.zero() : splat_source(s.a); }},
     {Op::Scatter, [](S s) { return when(is_empty(s.b), s.a); }},
@@ -244,6 +288,7 @@ constexpr Rule kRules[] = {
     {Op::ConvInputGrad, drop_padding_taps},
     {Op::ConvWeightGrad, sum_of_no_products},
     {Op::ConvWeightGrad, drop_padding_taps},
+    {Op::Attention, group_queries},
     {Op::Result, attention_to_nothing},
     {Op::Check, [](S s) { return when(is(s.a, 1), s.a); }},
 };

@@ -50,12 +50,16 @@ class LruCache {
   // it alone is over them.
   Value& insert(KeyView key, Value value, int64_t weight = 0) {
     Entry entry{Key(key), std::move(value), weight};
-    if (const auto found = index_.find(key); found != index_.end()) erase(found->second);
+    erase(key);
     entries_.push_front(std::move(entry));
     index_.emplace(entries_.front().key, entries_.begin());
     weight_ += weight;
     evict();
     return entries_.front().value;
+  }
+
+  void erase(KeyView key) {
+    if (const auto found = index_.find(key); found != index_.end()) erase(found->second);
   }
 
   // For a value that grows in place. `key` must be in the cache, and becomes its most recent entry.

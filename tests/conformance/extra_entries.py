@@ -60,7 +60,6 @@ def core_calls() -> dict[str, Arguments]:
         "sym_size.int": (x, 1),
         "sym_storage_offset": (x[1],),
         "sym_stride.int": (x, 0),
-        "topk": (x, 2),
         "unsqueeze": (x, 1),
         "upsample_bilinear2d.vec": (image, [3, 5], False, None),
         "upsample_nearest2d.vec": (image, [3, 5], None),
@@ -99,6 +98,8 @@ def overload_calls() -> dict[str, Arguments]:
     rows = torch.arange(1.0, 193).sin().view(3, 64)
     codes = (torch.arange(80 * 64).square() % 251).view(80, 64)
     scales = torch.arange(1.0, 321).cos().view(2, 80, 2) / 50
+    ends = torch.tensor([1, 1, 3], dtype=torch.int32)
+    calls["_grouped_mm"] = (rows, torch.arange(3 * 64 * 8.0).cos().view(3, 64, 8), ends)
     calls["_int_mm"] = (codes[:3].to(torch.int8), codes.to(torch.int8).T)
     calls["_weight_int8pack_mm"] = (rows, codes.to(torch.int8), scales[0, :, 0].contiguous())
     nibbles = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int() % 16, 1)
@@ -161,6 +162,7 @@ RANDOM: dict[str, Callable[[Place], object]] = {
     "aten.exponential_": lambda on: filled(on).exponential_(3),
     "aten.geometric_": lambda on: filled(on).geometric_(0.25),
     "aten.log_normal_": lambda on: filled(on).log_normal_(0.5, 0.25),
+    "aten.multinomial": lambda on: on(torch.arange(5.0)).expand(DRAWS, 5).multinomial(2).unbind(1),
     "aten.native_dropout": dropout,
     "aten.normal.Tensor_Tensor": lambda on: torch.normal(filled(on, 1), filled(on, 2)),
     "aten.normal.Tensor_float": lambda on: torch.normal(filled(on, 1), 2),

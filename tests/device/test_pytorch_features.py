@@ -172,8 +172,8 @@ def test_inference_mode():
         with torch.inference_mode():
             result = layer(torch.randn(2, 3).to(device)).t()
             result[0].relu_()
-            ordered = result.sort().values
-        return result, ordered, result.is_inference()
+            fallback = result.cummax(0).values
+        return result, fallback, result.is_inference()
 
     assert_as_eager(program)
 
@@ -260,9 +260,8 @@ def test_a_dispatch_mode_sees_each_call_once():
     from torch.utils.flop_counter import FlopCounterMode
 
     with FlopCounterMode(display=False) as counter:
-        result = (
-            (torch.ones(2, 3, device="xla") @ torch.ones(3, 5, device="xla")).sort().values.cpu()
-        )
+        product = torch.ones(2, 3, device="xla") @ torch.ones(3, 5, device="xla")
+        result = product.cummax(0).values.cpu()
     assert (counter.get_total_flops(), result.sum().item()) == (60, 30)
 
 

@@ -41,7 +41,8 @@ FUNCTIONS = [
     lambda x, y, number: x.clone(),
     lambda x, y, number: x.to(y.dtype) if y.dtype != torch.uint8 else x.flip(0),
     lambda x, y, number: torch.cat([x, y]),
-    lambda x, y, number: x.sort(stable=True).values,  # a fallback
+    lambda x, y, number: x.sort(stable=True).values,
+    lambda x, y, number: x.cummax(-1).values,  # a fallback
 ]
 WRITES = [
     lambda x, y, number: x.add_(y),

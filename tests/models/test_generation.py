@@ -10,11 +10,12 @@ import transformers
 from support import assert_as_eager, count, script_output
 
 SIZES = {"vocab_size": 300, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
+GROUPED = {**SIZES, "num_key_value_heads": 2, "intermediate_size": 96, "initializer_range": 0.2}
 CONFIGS = {
     "gpt2": transformers.GPT2Config(**SIZES, initializer_range=0.2),
-    "llama": transformers.LlamaConfig(
-        **SIZES, num_key_value_heads=2, intermediate_size=96, initializer_range=0.2
-    ),
+    "llama": transformers.LlamaConfig(**GROUPED),
+    "sliding window": transformers.MistralConfig(**GROUPED, sliding_window=12),
+    "mixture of experts": transformers.MixtralConfig(**GROUPED),
 }
 STYLES = {
     "greedy": {},
@@ -73,9 +74,8 @@ def test_a_token_compiles_one_layers_attention_however_deep_the_model(tmp_path):
         print(*sorted(text.count(" attention(") for text in graphs if " attention(" in text))
     """
     counts = script_output(source, QUICKMATCH_DUMP=str(tmp_path)).split()
-    # The prompt and the first two tokens, whose flushes differ, are compiled whole.
-    assert counts[-7:] == ["1"] * 4 + ["8"] * 3
-    assert len(counts) <= 12
+    # The prompt and the first token after it are compiled whole.
+    assert counts == ["1"] * 8 + ["8"] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -49,7 +49,7 @@ def quantized_layer(scheme, dtype=torch.bfloat16):
         quanto.quantize(model, weights=getattr(quanto, scheme))
         quanto.freeze(model)
         # On the CPU alone it has a form with shifts that are rounded once more.
-        if hasattr(model[0].weight, "weight_qbits_tensor"):
+        if type(model[0].weight) in quanto.WeightQBitsTensor.__subclasses__():
             model[0].weight = nn.Parameter(model[0].weight.weight_qbits_tensor(), False)
     return model
 
@@ -153,6 +153,18 @@ def test_a_packed_weight_can_be_written_and_read_in_other_ways():
         assert torch.equal((x.to("xla") @ on_device.float().T).cpu(), x @ codes.float().T)
         assert torch.equal(on_device[5:9].sum(1).cpu(), codes[5:9].sum(1))
         on_device[7] = codes[7] = value
+
+
+@pytest.mark.parametrize("size", [2**16, 2**16 + 1, 2**16 + 300])
+@pytest.mark.parametrize("last", [-8, 7, 8, -9])
+def test_bytes_that_were_halved_on_their_way_to_the_device_keep_their_values(size, last):
+    codes = torch.randint(-8, 8, (size,), dtype=torch.int8)
+    codes[-1] = last
+    unpacked = count("WeightsUnpacked")
+    on_device = codes.to("xla")
+    assert torch.equal(on_device.cpu(), codes)
+    assert (count("WeightsUnpacked") > unpacked) == (size % 2 == 0 and -8 <= last < 8)
+    assert torch.equal(on_device.add_(100).cpu(), codes + 100)
 
 
 def test_a_scheme_that_is_not_recognized_still_gives_the_right_answer():

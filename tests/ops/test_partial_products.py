@@ -53,7 +53,7 @@ AFTERWARDS = {
     "a write to the view": lambda whole, last, weight: (last.mul_(2), whole),
     "a write to the rest": lambda whole, last, weight: (whole[:, 0].zero_(), last + 1, whole),
     "new weights": lambda whole, last, weight: (weight.mul_(3).sum().item(), whole),
-    "a fallback": lambda whole, last, weight: last.sort().values,
+    "a fallback": lambda whole, last, weight: last.cummax(-1).values,
     "one element": lambda whole, last, weight: last[1, 5].item(),
     "another thread": lambda whole, last, weight: on_a_thread(lambda: (last.cpu(), whole.cpu())),
 }

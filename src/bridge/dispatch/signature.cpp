@@ -1,5 +1,6 @@
 #include "bridge/dispatch/signature.h"
 
+#include <deque>
 #include <map>
 
 #include "lazy/engine_lock.h"
@@ -31,6 +32,19 @@ struct Tree {
 LruCache<std::string, Tree>& memo() {
   static auto* const instance = new LruCache<std::string, Tree>({.weight = kMaxWeight});
   return *instance;
+}
+
+// Forgets a transient signature once this many newer ones have come.
+void retire_oldest(std::string_view key, const std::shared_ptr<Signature>& newest) {
+  constexpr size_t kRecent = 256;
+  static auto* const recent =
+      new std::deque<std::pair<std::string, std::weak_ptr<const Signature>>>;
+  recent->emplace_back(key, newest);
+  if (recent->size() <= kRecent) return;
+  const std::shared_ptr<const Signature> oldest = recent->front().second.lock();
+  if (oldest && oldest->is_transient() && recent->front().first != key)
+    memo().erase(recent->front().first);
+  recent->pop_front();
 }
 
 int64_t weight_of(const Signature& signature) {
@@ -87,6 +101,7 @@ std::shared_ptr<const Signature> memoize(const Arguments& arguments,
   if (!decision->signature) {
     tree->weight += weight_of(*signature);
     memo().add_weight(arguments.key(), weight_of(*signature));
+    retire_oldest(arguments.key(), signature);
     decision->signature = std::move(signature);
   }
   return decision->signature;

@@ -173,15 +173,20 @@ class Emitter {
       cost += expr.kind == Expr::Kind::Apply ? info(expr.op).cost : 0;
     // A second copy of a loop with unrolled weights would cost compile time and gain little.
     if (nest_.axes_with(Loop::Unrolled) != 0) return false;
-    return nest_.has_reduction() && maps_lanes_ && rows_.exists() && schedule_.vectors > 1 &&
-           nest_.stores.size() == 1 && cost <= kLightCost;
+    // Likewise for short sums along the lanes, unless they must keep up with a stream.
+    return nest_.has_reduction() && (maps_lanes_ || schedule_.stream_distance > 0) &&
+           rows_.exists() && schedule_.vectors > 1 && nest_.stores.size() == 1 &&
+           cost <= kLightCost;
   }
 
   void tile(const Scope& scope, Value* first_row) {
     if (!has_light_epilogue()) return any_tile(scope, first_row);
-    Value* is_whole = builder_.CreateAnd(
-        builder_.CreateICmpEQ(rows_.rows_in_strip(first_row), evaluator_.number(schedule_.rows)),
-        builder_.CreateICmpSGE(scope.live, evaluator_.number(schedule_.columns())));
+    Value* is_whole =
+        builder_.CreateICmpEQ(rows_.rows_in_strip(first_row), evaluator_.number(schedule_.rows));
+    if (maps_lanes_) {
+      is_whole = builder_.CreateAnd(
+          is_whole, builder_.CreateICmpSGE(scope.live, evaluator_.number(schedule_.columns())));
+    }
     const auto whole_tile = [&] {
       Scope full = scope;
       full.live = nullptr;

@@ -1,5 +1,6 @@
 #include "cpu/codegen/reduction_loops.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace quickmatch::cpu {
@@ -48,6 +49,14 @@ ReductionLoops::ReductionLoops(const Nest& nest, const Target& target, llvm::IRB
     partial_axis_ = nest.rank() - std::popcount(nest.unrolled_axes() | nest.axes_with(Loop::Block));
     reductions_[0].term = dot_sum_->term;
     inside_ = nest.inputs_of(dot_sum_->term);
+  }
+  if (schedule_.stream_distance > 0) {
+    streamed_ = dot_sum_ ? largest_load(nest, dot_sum_->b) : match_streamed_matmul(nest)->operand;
+  }
+  if (schedule_.stream_distance > 0 && !dot_sum_ && nest.maps_lanes() &&
+      !nest.is_indirect(streamed_)) {
+    cursor_ = evaluator.stack_slots(builder.getInt64Ty(), 1);
+    builder.CreateStore(evaluator.number(0), cursor_);
   }
   if (schedule_.prefetches && nest.has_reduction() && !schedule_.uses_matrix_unit()) {
     constexpr int64_t kBurstBytes = 8 * kCacheLine;
@@ -156,9 +165,24 @@ void ReductionLoops::loop(Scope& scope, int axis, size_t guards_passed, Accumula
     };
     return emit_loop(builder_, begin, end, 2, two_words, &sums.values);
   }
+  const bool is_streaming = axis == last_loop_ && schedule_.stream_distance > 0;
+  Value* next_range = is_streaming && cursor_ != nullptr
+                          ? advance_cursor(at(begin), builder_.CreateSub(end, begin), sums.shape)
+                          : nullptr;
   const auto body = [&](Value* coordinate) {
     Scope inner = at(coordinate);
-    if (axis == last_loop_ && schedule_.stream_distance > 0) prefetch_stream(inner, sums.shape);
+    if (next_range != nullptr) {
+      const int64_t bytes = step_bytes(sums.shape);
+      Value* offset =
+          builder_.CreateMul(builder_.CreateSub(coordinate, begin), evaluator_.number(bytes));
+      for (int64_t line = 0; line < bytes; line += kCacheLine) {
+        evaluator_.prefetch(builder_.CreatePtrAdd(builder_.CreatePtrAdd(next_range, offset),
+                                                  evaluator_.number(line)),
+                            false, 1);
+      }
+    } else if (is_streaming) {
+      prefetch_stream(inner, sums.shape);
+    }
     guarded_loops(inner, axis + 1, guards_passed, sums);
   };
   if (prefetch_ == nullptr || axis != last_loop_) {
@@ -209,6 +233,7 @@ void ReductionLoops::vector_loop(Scope& scope, Accumulators& sums) {
   Value* middle = builder_.CreateSub(evaluator_.end(axis), left_over);
   const auto whole = [&](Value* coordinate) {
     Scope inner = at(coordinate);
+    if (schedule_.stream_distance > 0) prefetch_stream(inner, sums.shape);
     inner.is_deinterleaved = is_better_deinterleaved(nest_, inside_);
     accumulate(inner, sums.shape.vectors, sums);
   };
@@ -223,15 +248,47 @@ void ReductionLoops::vector_loop(Scope& scope, Accumulators& sums) {
   emit_loop(builder_, middle, evaluator_.end(axis), schedule_.lanes, rest, &sums.values, true);
 }
 
-// Unpacking fills the processor's window of instructions, which then cannot run far enough ahead.
-void ReductionLoops::prefetch_stream(const Scope& scope, Shape shape) {
-  const int32_t weights = largest_load(nest_, dot_sum_->b);
-  for (int column = 0; column < shape.vectors * schedule_.lanes;
-       column += kCacheLine * 8 / kWordBits) {
-    Value* line =
-        evaluator_.column_address(scope.addresses[weights][0], weights, evaluator_.number(column));
-    evaluator_.prefetch(builder_.CreatePtrAdd(line, evaluator_.number(schedule_.stream_distance)),
-                        false, 1);
+int64_t ReductionLoops::step_bytes(Shape shape) const {
+  return nest_.accesses[streamed_].bytes(int64_t{shape.vectors} * schedule_.lanes);
+}
+
+// The passes over one range of a stream, each down a few of its columns, together prefetch the next
+// range front to back. Returns where a pass of this many steps starts doing so.
+Value* ReductionLoops::advance_cursor(const Scope& scope, Value* steps, Shape shape) {
+  Value* here = builder_.CreatePtrToInt(scope.addresses[streamed_][0], builder_.getInt64Ty());
+  Value* span = builder_.CreateMul(steps, evaluator_.stride(streamed_, last_loop_));
+  Value* cursor = builder_.CreateLoad(builder_.getInt64Ty(), cursor_);
+  Value* reach =
+      builder_.CreateAdd(builder_.CreateShl(span, 1), evaluator_.number(schedule_.stream_distance));
+  Value* is_ahead = builder_.CreateICmpULT(builder_.CreateSub(cursor, here), reach);
+  cursor = builder_.CreateSelect(is_ahead, cursor, builder_.CreateAdd(here, span));
+  builder_.CreateStore(
+      builder_.CreateAdd(cursor, builder_.CreateMul(steps, evaluator_.number(step_bytes(shape)))),
+      cursor_);
+  return builder_.CreateIntToPtr(cursor, builder_.getPtrTy());
+}
+
+// Arithmetic fills the processor's window of instructions, which then cannot run far enough ahead.
+void ReductionLoops::prefetch_stream(Scope& scope, Shape shape) {
+  const int32_t index = streamed_;
+  const Access& access = nest_.accesses[index];
+  const auto is_load = [&](const Expr& expr) { return expr.is_load() && expr.value == index; };
+  const ExprId indirect = std::ranges::find_if(nest_.exprs, is_load)->args[0];
+  const bool has_rows = (nest_.axes_of(index) & nest_.axes_with(Loop::Row)) != 0;
+  const int64_t lane_bytes = dot_sum_ ? kWordBits / 8 : size_of(access.dtype);
+  for (int row = 0; row < (has_rows ? shape.rows : 1); ++row) {
+    const auto& rows = scope.addresses[index];
+    Value* first = rows[rows.size() == 1 ? 0 : row];
+    if (indirect != kNone) {
+      first = builder_.CreateGEP(evaluator_.memory_type(access.dtype, 1), first,
+                                 evaluator_.evaluate(scope, indirect, {row, 0}));
+    }
+    for (int64_t column = 0; column < int64_t{shape.vectors} * schedule_.lanes;
+         column += kCacheLine / lane_bytes) {
+      Value* line = evaluator_.column_address(first, index, evaluator_.number(column));
+      evaluator_.prefetch(builder_.CreatePtrAdd(line, evaluator_.number(schedule_.stream_distance)),
+                          false, 1);
+    }
   }
 }
 

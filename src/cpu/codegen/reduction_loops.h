@@ -47,7 +47,9 @@ class ReductionLoops {
   void accumulate_words(Scope& scope, Accumulators& sums);
   void accumulate_2x2(std::array<Scope, 2> words, Accumulators& sums);
   void finish_dots(Accumulators& sums);
-  void prefetch_stream(const Scope& scope, Shape shape);
+  int64_t step_bytes(Shape shape) const;
+  llvm::Value* advance_cursor(const Scope& scope, llvm::Value* steps, Shape shape);
+  void prefetch_stream(Scope& scope, Shape shape);
   void prefetch_burst(llvm::Value* steps);
   void accumulate(Scope& scope, int vectors, Accumulators& sums);
 
@@ -65,6 +67,8 @@ class ReductionLoops {
   // Conditions without which a sum's term is zero, each with the axes along which it varies. They
   // are the same for the whole tile, so they are branches around loops. Outermost first.
   llvm::SmallVector<std::pair<ExprId, AxisSet>, 2> guards_;
+  int32_t streamed_ = kNone;         // the access that Schedule::stream_distance is for
+  llvm::Value* cursor_ = nullptr;    // on the stack: how far that has been prefetched
   llvm::Value* prefetch_ = nullptr;  // holds the address to prefetch next
   llvm::Value* steps_between_bursts_ = nullptr;
 };

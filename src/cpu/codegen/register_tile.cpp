@@ -4,6 +4,7 @@
 #include <llvm/IR/InlineAsm.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/codegen/shuffles.h"
 #include "support/rounding.h"
@@ -132,17 +133,43 @@ Accumulators RegisterTile::accumulate(const Scope& scope, Shape shape) {
   return reductions_.emit(scope, shape);
 }
 
+// For each row, its vectors or, where the lanes run along the reduction, its one scalar.
+llvm::SmallVector<Carried, 8> RegisterTile::results(Accumulators& sums, size_t index) {
+  const Expr& reduction = nest_.exprs[tiled_[index].id];
+  const auto combine = [&](Value* a, Value* b) {
+    return evaluator_.apply(reduction.op, reduction.dtype, {a, b});
+  };
+  llvm::SmallVector<Carried, 8> rows;
+  for (int row = 0; row < sums.shape.rows; ++row) rows.emplace_back(sums.row(index, row));
+  if (maps_lanes_) return rows;
+  if ((rows.size() != 3 && rows.size() != 4) || schedule_.lanes < 4 ||
+      size_of(reduction.dtype) != 4) {
+    for (Carried& row : rows) row = {reduce_horizontally(builder_, row, combine)};
+    return rows;
+  }
+  Carried vectors;
+  for (const Carried& row : rows)
+    vectors.push_back(std::accumulate(row.begin() + 1, row.end(), row[0], combine));
+  Value* totals = reduce_rows_horizontally(builder_, vectors, combine);
+  for (size_t row = 0; row < rows.size(); ++row)
+    rows[row] = {builder_.CreateExtractElement(totals, row)};
+  return rows;
+}
+
 void RegisterTile::reduce_whole(const Scope& scope, Value* first_row,
                                 llvm::function_ref<void(Scope&)> finish_row) {
   const Shape shape{schedule_.rows, schedule_.vectors};
-  clobber_vector_registers();
+  if (maps_lanes_) clobber_vector_registers();
   Accumulators sums = accumulate(rows_.at(scope, first_row, shape.rows), shape);
+  llvm::SmallVector<llvm::SmallVector<Carried, 8>, 2> all;
+  for (size_t index = 0; index < tiled_.size(); ++index) all.push_back(results(sums, index));
   for (int row = 0; row < shape.rows; ++row) {
     Scope inner = rows_.at(scope, builder_.CreateAdd(first_row, evaluator_.number(row)), 1);
-    inner.lanes = schedule_.columns();
+    if (maps_lanes_) inner.lanes = schedule_.columns();
     for (size_t index = 0; index < tiled_.size(); ++index) {
+      const Carried& own = all[index][row];
       evaluator_.define(inner, tiled_[index].id, {},
-                        llvm::concatenateVectors(builder_, sums.row(index, row)));
+                        maps_lanes_ ? llvm::concatenateVectors(builder_, own) : own[0]);
     }
     finish_row(inner);
   }
@@ -151,19 +178,10 @@ void RegisterTile::reduce_whole(const Scope& scope, Value* first_row,
 void RegisterTile::reduce(const Scope& scope, Shape shape) {
   Accumulators sums = accumulate(scope, shape);
   for (size_t index = 0; index < tiled_.size(); ++index) {
-    const Expr& reduction = nest_.exprs[tiled_[index].id];
-    const auto combine = [&](Value* a, Value* b) {
-      return evaluator_.apply(reduction.op, reduction.dtype, {a, b});
-    };
-    for (int row = 0; row < shape.rows; ++row) {
-      const llvm::ArrayRef<Value*> vectors = sums.row(index, row);
-      if (!maps_lanes_) {
-        spill(tiled_[index], {row, 0},
-              evaluator_.to_memory(reduce_horizontally(builder_, vectors, combine)));
-        continue;
-      }
-      for (int vector = 0; vector < shape.vectors; ++vector) {
-        spill(tiled_[index], {row, vector}, evaluator_.to_memory(vectors[vector]));
+    for (const auto [row, values] : llvm::enumerate(results(sums, index))) {
+      for (const auto [vector, value] : llvm::enumerate(values)) {
+        spill(tiled_[index], {static_cast<int>(row), static_cast<int>(vector)},
+              evaluator_.to_memory(value));
       }
     }
   }

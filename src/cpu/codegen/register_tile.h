@@ -16,7 +16,7 @@ class RegisterTile {
 
   void fill(const Scope& scope, llvm::Value* first_row, llvm::Value* rows);
   // Runs the reductions of a tile that has all its rows and columns, and hands each row over in
-  // registers, as one long vector.
+  // registers, as one long vector or as a scalar.
   void reduce_whole(const Scope& scope, llvm::Value* first_row,
                     llvm::function_ref<void(Scope&)> finish_row);
   // Where the tile of the nest's only reduction is spilled, row by row.
@@ -40,6 +40,7 @@ class RegisterTile {
   void clobber_vector_registers();
 
   Accumulators accumulate(const Scope& scope, Shape shape);
+  llvm::SmallVector<Carried, 8> results(Accumulators& sums, size_t index);
   void reduce(const Scope& scope, Shape shape);
 
   const Nest& nest_;

@@ -61,6 +61,33 @@ Value* reduce_horizontally(llvm::IRBuilder<>& builder, llvm::ArrayRef<Value*> ve
   return combine(first, builder.CreateExtractElement(total, 1));
 }
 
+// Each round halves the lanes that are left of every row, and packs two registers into one. The
+// rounds within 128-bit groups come first, as those shuffles are the cheap ones.
+Value* reduce_rows_horizontally(llvm::IRBuilder<>& builder, llvm::ArrayRef<Value*> rows,
+                                llvm::function_ref<Value*(Value*, Value*)> combine) {
+  const auto lanes =
+      static_cast<int>(llvm::cast<llvm::FixedVectorType>(rows[0]->getType())->getNumElements());
+  const auto interleave = [&](Value* a, Value* b, int width) {
+    std::array<llvm::SmallVector<int, 16>, 2> halves;
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int low =
+          lane / 4 * 4 + lane % 4 / (2 * width) + lane % width + lane / width % 2 * lanes;
+      halves[0].push_back(low);
+      halves[1].push_back(low + 2);
+    }
+    Value* low = builder.CreateShuffleVector(a, b, halves[0]);
+    return combine(low, builder.CreateShuffleVector(a, b, halves[1]));
+  };
+  Value* first = interleave(rows[0], rows[1], 1);
+  Value* total = interleave(first, interleave(rows[2], rows.back(), 1), 2);
+  for (int count = lanes / 2; count >= 4; count /= 2) {
+    Value* low = builder.CreateShuffleVector(total, llvm::createSequentialMask(0, count, 0));
+    total = combine(
+        low, builder.CreateShuffleVector(total, llvm::createSequentialMask(count, count, 0)));
+  }
+  return total;
+}
+
 bool can_look_up(const Target& target, const llvm::Type* element, int lanes) {
   return target.has("avx2") && element->getScalarSizeInBits() <= 32 &&
          lanes % (target.has("avx512f") ? 16 : 8) == 0;

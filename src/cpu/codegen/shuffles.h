@@ -15,6 +15,11 @@ llvm::Value* reduce_horizontally(
     llvm::IRBuilder<>& builder, llvm::ArrayRef<llvm::Value*> vectors,
     llvm::function_ref<llvm::Value*(llvm::Value*, llvm::Value*)> combine);
 
+// The same for three or four vectors at once, each of which gives one lane of the result.
+llvm::Value* reduce_rows_horizontally(
+    llvm::IRBuilder<>& builder, llvm::ArrayRef<llvm::Value*> rows,
+    llvm::function_ref<llvm::Value*(llvm::Value*, llvm::Value*)> combine);
+
 // Whether the target can permute its registers by this many variable indices, for such elements.
 bool can_look_up(const Target& target, const llvm::Type* element, int lanes);
 // table[indices], where the table has 16 lanes, and no index reaches `size`.

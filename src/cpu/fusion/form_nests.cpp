@@ -30,9 +30,10 @@ Window narrowed(Window window, int64_t dim, int64_t start, int64_t count) {
 
 class NestFormer {
  public:
-  NestFormer(const Graph& graph, const ArgumentBounds& bounds)
+  NestFormer(const Graph& graph, const ArgumentBounds& bounds, FirstWithRoom room)
       : graph_(graph),
         bounds_(bounds),
+        room_(room),
         materialize_(choose_materialization(graph)),
         placements_(graph.size()),
         first_result_(graph.size(), kNone),
@@ -68,6 +69,7 @@ class NestFormer {
              .bytes = node.type.bytes(),
              .index = static_cast<int32_t>(node.ints[0]),
              .is_donated = node.ints[1] != 0,
+             .has_room = node.ints[0] >= room_.index,
              .has_nibbles = bounds_.contains(node.ints[0]) &&
                             fits_four_bits(bounds_.at(node.ints[0]), node.type.dtype)}));
       case Op::Scalar:
@@ -78,10 +80,17 @@ class NestFormer {
         [[fallthrough]];
       case Op::Call:
         return add_host_step(id);
+      case Op::Sort:
+        return in_order(add_sort(id));
       case Op::Result:
         return in_order(results_[first_result_[node.operands[0]] + node.ints[0]]);
-      case Op::Concat:
       case Op::Update:
+        if (const Node& base = graph_[node.operands[0]];
+            base.op == Op::Parameter && base.ints[0] >= room_.index) {
+          return in_order(append_in_place(node));
+        }
+        [[fallthrough]];
+      case Op::Concat:
       case Op::Scatter:
       case Op::Scan: {
         const Placement whole{new_array(id), materialize_[id] == Materialization::StoreRowMajor
@@ -223,6 +232,13 @@ class NestFormer {
     }
   }
 
+  ArrayId append_in_place(const Node& node) {
+    const ArrayId array = placements_[node.operands[0]].array;
+    const Dims& shape = graph_[node.operands[1]].type.shape;
+    write(node.operands[1], Window::identity(shape), {array, node.window(shape)}, true);
+    return array;
+  }
+
   // The memory plan drops the copies of the base when it can give the result the base's memory.
   void assemble_update(const Node& node, const Placement& target) {
     const NodeId base = node.operands[0];
@@ -337,11 +353,22 @@ class NestFormer {
     program_.steps.emplace_back(std::move(step));
   }
 
+  ArrayId add_sort(NodeId id) {
+    const Node& node = graph_[id];
+    const Slice keys = dense(node.operands[0]);
+    const ArrayId positions = new_array(id);
+    const RowSort sort{graph_[node.operands[0]].type, node.type.shape[1],
+                       static_cast<SortOrder>(node.ints[0])};
+    program_.steps.emplace_back(
+        HostStep{.sort = sort, .operands = {keys}, .results = {positions}, .origin = node.origin});
+    return positions;
+  }
+
   ArrayId output_array(NodeId id) {
     ArrayId array = dense(id).array;
     const Array& found = program_.arrays[array];
-    const bool is_ours =
-        found.kind == Array::Kind::Temporary || found.kind == Array::Kind::HostResult;
+    const bool is_ours = found.kind == Array::Kind::Temporary ||
+                         found.kind == Array::Kind::HostResult || found.has_room;
     if (!is_ours || found.is_output || found.bytes != graph_[id].type.bytes()) {
       array = copy(id).array;
     }
@@ -351,6 +378,7 @@ class NestFormer {
 
   const Graph& graph_;
   const ArgumentBounds& bounds_;
+  const FirstWithRoom room_;
   const std::vector<Materialization> materialize_;
   std::vector<Placement> placements_;
   std::vector<int32_t> first_result_;  // of each Call, in results_
@@ -364,8 +392,8 @@ class NestFormer {
 
 }  // namespace
 
-Program form_nests(const Graph& graph, const ArgumentBounds& bounds) {
-  return NestFormer(graph, bounds).run();
+Program form_nests(const Graph& graph, const ArgumentBounds& bounds, FirstWithRoom room) {
+  return NestFormer(graph, bounds, room).run();
 }
 
 }  // namespace quickmatch::cpu

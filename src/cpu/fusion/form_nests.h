@@ -9,6 +9,6 @@ namespace quickmatch::cpu {
 
 // Makes a kernel of one nest for each stored value, and for each part of a Concat or Update, with
 // everything else inlined. The graph has no contractions left and no dead nodes.
-Program form_nests(const Graph& graph, const ArgumentBounds& bounds = {});
+Program form_nests(const Graph& graph, const ArgumentBounds& bounds = {}, FirstWithRoom room = {});
 
 }  // namespace quickmatch::cpu

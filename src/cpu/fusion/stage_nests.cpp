@@ -166,12 +166,16 @@ class Joiner {
     return true;
   }
 
-  // Whether tiles would be narrow columns of some array, or of a matmul.
+  // Whether tiles would be narrow columns of some array or of a matmul, or would split the rows
+  // that share a stream.
   bool has_narrow_tiles(const Nest& nest) const {
     const AxisSet tiled = axes_tiled_by_first(nest, rank_);
     const auto is_tiled = [&](int axis) { return axis != kNone && (tiled & only(axis)); };
     const int column = unit_axis(nest.output());
     if (is_tiled(column) && match_matmul(nest, column).rows != 0) return true;
+    const std::optional<StreamedMatmul> streamed =
+        match_streamed_matmul(nest, machine_.tuning().streaming.max_rows);
+    if (streamed && (streamed->rows & tiled)) return true;
     return std::ranges::any_of(nest.accesses, [&](const Access& access) {
       int64_t narrowest = tuning_.min_tile_width;  // step along the grid
       int64_t longest = 0;                         // step within a tile

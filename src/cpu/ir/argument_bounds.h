@@ -12,6 +12,11 @@ namespace quickmatch::cpu {
 // zeros for the zero points of a symmetric scheme, so a plan is specialized on these.
 using ArgumentBounds = std::map<int64_t, Bounds>;
 
+// The arguments from this index on have room to append to, as cpu/append.h explains.
+struct FirstWithRoom {
+  int64_t index = INT64_MAX;
+};
+
 // The parameters of bytes that are not donated, and that a matmul's right operand is expanded from.
 std::vector<NodeId> quantized_weights(const Graph& graph);
 

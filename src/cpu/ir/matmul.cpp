@@ -1,5 +1,7 @@
 #include "cpu/ir/matmul.h"
 
+#include <algorithm>
+
 namespace quickmatch::cpu {
 
 Matmul match_matmul(const Nest& nest, int column) {
@@ -57,6 +59,34 @@ std::optional<DotSum> match_dot_sum(const Nest& nest) {
   dot.a = nest.exprs[dot.term].args[0];
   dot.b = nest.exprs[dot.term].args[1];
   return dot;
+}
+
+std::optional<StreamedMatmul> match_streamed_matmul(const Nest& nest, int64_t max_rows) {
+  const auto is_sum = [](const Expr& expr) { return expr.kind == Expr::Kind::Reduce; };
+  if (std::ranges::count_if(nest.exprs, is_sum) != 1) return std::nullopt;
+  ExprId term = std::ranges::find_if(nest.exprs, is_sum)->args[0];
+  while (nest.exprs[term].op == Op::Select) term = nest.exprs[term].args[1];
+  if (nest.exprs[term].op != Op::Mul) return std::nullopt;
+  std::array<int32_t, 2> operands{};
+  for (const int side : {0, 1}) {
+    const Expr* factor = &nest.exprs[nest.exprs[term].args[side]];
+    if (factor->op == Op::Convert) factor = &nest.exprs[factor->args[0]];
+    if (!factor->is_load()) return std::nullopt;
+    operands[side] = static_cast<int32_t>(factor->value);
+  }
+  const AxisSet mapped = nest.axes_with(Role::Map);
+  const AxisSet small = nest.axes_of(operands[0]);
+  const AxisSet large = nest.axes_of(operands[1]);
+  const bool is_matmul = (mapped & large & ~small) != 0 && (mapped & small & large) != 0;
+  if (!is_matmul || nest.points(mapped & ~large) > max_rows ||
+      nest.points(large) <= nest.points(small))
+    return std::nullopt;
+  Window window = nest.window(nest.accesses[operands[1]]);
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    if (window.strides[axis] == 0) window.shape[axis] = 1;
+  }
+  if (!window.is_injective()) return std::nullopt;  // a convolution's sliding window
+  return StreamedMatmul{operands[1], mapped & ~large};
 }
 
 int32_t largest_load(const Nest& nest, ExprId root) {

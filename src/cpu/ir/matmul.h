@@ -28,6 +28,14 @@ struct DotSum {
 // Nothing unless that sum is the nest's only reduction.
 std::optional<DotSum> match_dot_sum(const Nest& nest);
 
+// A batch of matmuls that have few rows, as in attention while decoding. Its larger operand is read
+// once, in place, and each load of that serves all the rows.
+struct StreamedMatmul {
+  int32_t operand = kNone;  // an access
+  AxisSet rows = 0;
+};
+std::optional<StreamedMatmul> match_streamed_matmul(const Nest& nest, int64_t max_rows = INT64_MAX);
+
 // The access of the load with the most elements among those that `root` is computed from, or kNone.
 int32_t largest_load(const Nest& nest, ExprId root);
 

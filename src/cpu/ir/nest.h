@@ -144,7 +144,7 @@ struct Schedule {
 
   // A reduction prefetches as Kernel::prefetch says, and a copy the lines that it will read next.
   bool prefetches = false;
-  // Where weights stream from memory for a few rows, how many bytes ahead each panel is prefetched.
+  // Where an operand streams from memory for a few rows, how many bytes ahead it is prefetched.
   int16_t stream_distance = 0;
   Dot dot;                    // the instruction that sums the Word axis, if there is one
   int8_t words_per_step = 1;  // that it takes from the innermost loop

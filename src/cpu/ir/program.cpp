@@ -86,7 +86,7 @@ std::ostream& operator<<(std::ostream& out, const Step& step) {
     return out;
   }
   const auto& host = std::get<HostStep>(step);
-  out << (host.call ? "call " + host.call->name : "check");
+  out << (host.call ? "call " + host.call->name : host.sort ? "sort" : "check");
   for (const Slice& operand : host.operands) out << " a" << operand.array;
   for (const ArrayId result : host.results) out << " -> a" << result;
   return out << '\n';

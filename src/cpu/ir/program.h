@@ -4,6 +4,7 @@
 
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct Array {
   bool is_donated = false;
   bool is_output = false;
   bool is_undoable = false;  // an edit of a donated argument, which can be undone
+  bool has_room = false;     // an argument whose Update writes only where no other buffer looks
   bool has_nibbles = false;  // an argument of bytes whose values all fit in four bits
   // A Prepacked array that holds all of its argument, which can therefore give up its own memory.
   bool replaces_source = false;
@@ -37,7 +39,7 @@ struct Array {
 
   // Whether it is likely to hold the same bytes in the next run, as a weight does in inference.
   bool is_constant() const {
-    return kind == Kind::Prepacked || (kind == Kind::Argument && !is_donated);
+    return kind == Kind::Prepacked || (kind == Kind::Argument && !is_donated && !has_room);
   }
 };
 
@@ -101,9 +103,17 @@ struct Slice {
   int64_t byte_offset = 0;
 };
 
-// A host call or, with no `call`, the check of its one operand.
+// The operands of Op::Sort.
+struct RowSort {
+  Type keys;
+  int64_t count = 0;
+  SortOrder order = SortOrder::Stable;
+};
+
+// A host call, a sort or, with neither, the check of its one operand.
 struct HostStep {
   std::shared_ptr<const HostCall> call;
+  std::optional<RowSort> sort;
   std::vector<Slice> operands;
   std::vector<ArrayId> results;
   int32_t origin = -1;

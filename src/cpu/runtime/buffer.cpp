@@ -14,12 +14,13 @@ namespace {
 
 constexpr size_t kMaxPackedFormsPerBuffer = 64;  // a transposed convolution packs each phase apart
 
+constexpr size_t kRun = 256;  // a loop of this fixed length is one that the C++ compiler vectorizes
+
 std::atomic<int64_t> prepacked_bytes = 0;
 std::atomic<int64_t> buffer_count = 0;
 
 // The bits that are set in any of the bytes, after adding `bias`. It stops at one of the high four.
 uint8_t bits_in_use(std::span<const uint8_t> bytes, uint8_t bias) {
-  constexpr size_t kRun = 256;  // a fixed length, which the C++ compiler vectorizes
   uint8_t bits = 0;
   for (; bytes.size() >= kRun && bits < 16; bytes = bytes.subspan(kRun)) {
     for (size_t index = 0; index < kRun; ++index) bits |= static_cast<uint8_t>(bytes[index] + bias);
@@ -27,6 +28,23 @@ uint8_t bits_in_use(std::span<const uint8_t> bytes, uint8_t bias) {
   for (const uint8_t byte : bytes.first(std::min(kRun, bytes.size())))
     bits |= static_cast<uint8_t>(byte + bias);
   return bits;
+}
+
+void join_nibbles(const uint8_t* __restrict low, const uint8_t* __restrict high,
+                  uint8_t* __restrict both, size_t count) {
+  const auto join = [&](size_t at) { both[at] = (low[at] & 15) | high[at] << 4; };
+  for (size_t at = 0; at < count / kRun * kRun; ++at) join(at);
+  for (size_t at = count / kRun * kRun; at < count; ++at) join(at);
+}
+
+void split_nibbles(const uint8_t* __restrict both, uint8_t* __restrict low,
+                   uint8_t* __restrict high, size_t count) {
+  const auto split = [&](size_t at) {
+    low[at] = ((both[at] & 15) ^ 8) - 8;
+    high[at] = (both[at] >> 4 ^ 8) - 8;
+  };
+  for (size_t at = 0; at < count / kRun * kRun; ++at) split(at);
+  for (size_t at = count / kRun * kRun; at < count; ++at) split(at);
 }
 
 }  // namespace
@@ -60,7 +78,8 @@ struct HostBuffer::Derived {
   }
 
   LruCache<std::string, HostMemory> forms;
-  // The form that the plain bytes can be rebuilt from, which is never evicted.
+  // The form that the plain bytes can be rebuilt from, which is never evicted. Until a program has
+  // packed them, it may be the nibbles of `of_nibbles`, which have no key.
   std::string whole_key;
   HostMemory whole;
   Unpack unpack;
@@ -69,6 +88,41 @@ struct HostBuffer::Derived {
 
 HostBuffer::HostBuffer(HostMemory memory, int64_t size, PoolRef pool)
     : memory_(std::move(memory)), size_(size), serial_(++buffer_count), pool_(std::move(pool)) {}
+
+HostBuffer::HostBuffer(GrowingArray array, PoolRef pool)
+    : HostBuffer(nullptr, array.blocks * (array.end - array.begin), std::move(pool)) {
+  growing_ = std::make_unique<GrowingArray>(std::move(array));
+}
+
+std::shared_ptr<HostBuffer> HostBuffer::of_nibbles(std::span<const uint8_t> bytes, PoolRef pool) {
+  if (bytes.size() % 2 != 0 || bits_in_use(bytes, 8) >= 16) return nullptr;
+  const int64_t half = std::ssize(bytes) / 2;
+  auto buffer = std::make_shared<HostBuffer>(nullptr, 2 * half, std::move(pool));
+  Derived& own = buffer->derived();
+  own.bounds[1] = bits_in_use(bytes, 0) == 0 ? Bounds{} : Bounds{-8, 7};
+  own.whole = allocate(half);
+  join_nibbles(bytes.data(), bytes.data() + half, static_cast<uint8_t*>(own.whole.get()), half);
+  own.unpack = [half](const void* packed, void* plain) {
+    auto* const low = static_cast<uint8_t*>(plain);
+    split_nibbles(static_cast<const uint8_t*>(packed), low, low + half, half);
+  };
+  return buffer;
+}
+
+void HostBuffer::mark_appended() {
+  const std::scoped_lock lock(mutex_);
+  is_appended_ = true;
+}
+
+bool HostBuffer::is_only_appended_to() const {
+  const std::scoped_lock lock(mutex_);
+  return is_appended_ && !is_read_plain_;
+}
+
+std::optional<GrowingArray> HostBuffer::growing_array() const {
+  const std::scoped_lock lock(mutex_);
+  return growing_ ? std::optional(*growing_) : std::nullopt;
+}
 
 HostBuffer::~HostBuffer() {
   if (derived_) prepacked_bytes -= derived_->forms.weight();
@@ -80,6 +134,11 @@ HostBuffer::Derived& HostBuffer::derived() {
 }
 
 HostMemory HostBuffer::plain_or_rebuilt() const {
+  if (growing_) {
+    HostMemory plain = allocate(size_);
+    growing_->copy_to(plain.get());
+    return plain;
+  }
   if (memory_ || !derived_ || !derived_->whole) return memory_;
   static std::atomic<int64_t>& rebuilt = counter("WeightsUnpacked");
   ++rebuilt;
@@ -96,7 +155,10 @@ HostMemory HostBuffer::host_memory() const {
 HostMemory HostBuffer::plain_memory() {
   const std::scoped_lock lock(mutex_);
   is_read_plain_ = true;
-  if (!memory_) memory_ = plain_or_rebuilt();
+  if (memory_) return memory_;
+  memory_ = plain_or_rebuilt();
+  growing_.reset();
+  if (derived_ && derived_->whole_key.empty()) derived_->whole.reset();
   return memory_;
 }
 
@@ -134,7 +196,7 @@ void HostBuffer::replace_with_packed(const std::string& key, HostMemory memory, 
                                      Unpack unpack) {
   const std::scoped_lock lock(mutex_);
   Derived& own = derived();
-  if (own.whole || !unpack) return own.keep(key, std::move(memory), bytes);
+  if (!own.whole_key.empty() || !unpack) return own.keep(key, std::move(memory), bytes);
   own.whole_key = key;
   own.whole = std::move(memory);
   own.unpack = std::move(unpack);

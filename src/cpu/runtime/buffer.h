@@ -2,9 +2,11 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "backend/backend.h"
+#include "cpu/runtime/growing_array.h"
 #include "cpu/runtime/thread_pool.h"
 #include "passes/bounds.h"
 
@@ -23,6 +25,7 @@ class HostBuffer final : public Buffer {
   using Unpack = std::function<void(const void* packed, void* plain)>;
 
   HostBuffer(HostMemory memory, int64_t size, PoolRef pool);
+  HostBuffer(GrowingArray array, PoolRef pool);
   ~HostBuffer() override;
   HostBuffer(const HostBuffer&) = delete;
   HostBuffer& operator=(const HostBuffer&) = delete;
@@ -34,6 +37,15 @@ class HostBuffer final : public Buffer {
   // As host_memory, for a program that reads the plain bytes in each run. So they are kept for
   // good.
   HostMemory plain_memory();
+
+  // A copy of signed bytes at half their size, or null if they do not all fit in four bits.
+  static std::shared_ptr<HostBuffer> of_nibbles(std::span<const uint8_t> bytes, PoolRef pool);
+
+  // Notes that it is the result of an append, as cpu/append.h means that.
+  void mark_appended();
+  // Whether it is such a result, and no program has read its plain bytes.
+  bool is_only_appended_to() const;
+  std::optional<GrowingArray> growing_array() const;
 
   // Bounds on its bytes as `dtype`: only zero, what fits four bits, or the whole type.
   Bounds bounds_as(DType dtype);
@@ -58,6 +70,8 @@ class HostBuffer final : public Buffer {
   PoolRef pool_;
   mutable std::mutex mutex_;
   bool is_read_plain_ = false;
+  bool is_appended_ = false;
+  std::unique_ptr<GrowingArray> growing_;  // in place of `memory_`
   std::unique_ptr<Derived> derived_;
 };
 

@@ -12,6 +12,7 @@
 #include "cpu/runtime/launch.h"
 #include "cpu/runtime/prepacker.h"
 #include "cpu/runtime/profile.h"
+#include "cpu/runtime/sort.h"
 #include "support/allocator.h"
 #include "support/rounding.h"
 
@@ -195,6 +196,10 @@ class CpuExecutable final : public Executable {
     llvm::SmallVector<void*, 8> operands;
     for (const auto& [array, offset] : step.operands)
       operands.push_back(run.addresses[array] + offset);
+    if (step.sort) {
+      return sort_rows(*step.sort, operands[0],
+                       reinterpret_cast<int64_t*>(run.addresses[step.results[0]]), *pool_);
+    }
     if (!step.call) {
       if (*static_cast<const char*>(operands[0]) == 0) throw CheckFailed(step.origin);
       return;

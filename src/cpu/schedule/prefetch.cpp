@@ -13,7 +13,8 @@ void plan_prefetch(Kernel& kernel, const Program& program, const Tuning& tuning)
     return;
   }
   const Matmul matmul = match_matmul(nest, nest.vector_axis());
-  if (matmul.rows == 0 || matmul.broadcast == kNone || matmul.is_gathered || nest.schedule.taps > 0)
+  if (matmul.rows == 0 || matmul.broadcast == kNone || matmul.is_gathered ||
+      nest.schedule.taps > 0 || nest.schedule.stream_distance > 0)
     return;
   if ((nest.axes_with(Loop::Block) | nest.axes_with(Loop::Unrolled)) != 0 ||
       (nest.schedule.dot && nest.schedule.dot->side() > 1))

@@ -11,6 +11,7 @@
 #include "cpu/schedule/scratch.h"
 #include "cpu/schedule/shared_packs.h"
 #include "cpu/schedule/sliding_window.h"
+#include "cpu/schedule/streaming.h"
 #include "cpu/schedule/tile_nest.h"
 #include "cpu/schedule/tile_stages.h"
 #include "cpu/schedule/vectorize.h"
@@ -84,8 +85,10 @@ class Scheduler {
     const std::optional<double> dot_cycles = schedule_dot(nest, kernel, program_, machine_.target);
     const double cycles = dot_cycles ? *dot_cycles : vectorize(nest, program_, machine_.target);
     kernel.cycles += std::max(cycles, memory_cycles(nest, tuning_));
+    const bool streams = !dot_cycles && schedule_streaming(nest, program_, machine_.target);
     if (kernel.stages.size() > 1) limit_rows(nest);
     order_loops(nest, tuning_);
+    if (streams) return {};
     if (dot_cycles) {
       PackRequests requests = plan_dot_packs(
           nest, program_, tuning_,

@@ -151,6 +151,15 @@ struct Tuning {
     double halo_l2 = 0.625;               // of L2, for the lines under a sliding window
   } stages;
 
+  // Batched matmuls of a few rows, whose other operand streams from memory, as a key-value cache
+  // does.
+  struct Streaming {
+    int64_t max_rows = 16;            // with more, packing that operand repays itself
+    int64_t range_bytes = 16384;      // of values, that a register tile makes several passes over
+    int16_t sequential_bytes = 2048;  // ahead, in an operand that is read front to back
+    int16_t strided_bytes = 512;      // ahead in each of many short streams
+  } streaming;
+
   // Software prefetch of weights.
   struct Prefetch {
     int64_t min_terms = 64;       // a shorter sum has small weights, and no time to spare

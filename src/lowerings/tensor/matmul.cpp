@@ -38,6 +38,16 @@ void lower_accumulating(std::string_view names, Value (*product)(Value, Value)) 
 
 const Registrar matrices([] {
   lower("mm bmm", multiply);
+  // Each row meets the matrix of its own group, and no other matrix is read.
+  lower("_grouped_mm", [](Call& call, Value rows, Value matrices, Value ends) {
+    const Math math(Floats, {rows, matrices});
+    decline_unless(rows.rank() == 2 && matrices.rank() == 3 && ends, "its groups are not of rows");
+    decline_unless_out_is(call, rows.dtype());
+    const Value row = iota(rows.graph(), {rows.size(0), ends.size(0)}, 0, DType::I32);
+    const Value group = sum(convert(ends <= row, DType::I32), {1});
+    const Value product = dot(unsqueeze(rows, 1), gather(matrices, {group}));
+    return math.result(reshape(product, {rows.size(0), matrices.size(2)}));
+  });
   lower("dot vdot", [](Call& call, Value a, Value b) {
     decline_unless(a.rank() == 1 && a.type() == b.type());
     decline_unless_out_is(call, a.dtype());

@@ -4,6 +4,7 @@
 
 #include "lowerings/arithmetic.h"
 #include "lowerings/promotion.h"
+#include "lowerings/shapes.h"
 
 namespace quickmatch::lowering {
 namespace {
@@ -163,6 +164,28 @@ const Registrar discrete([] {
     decline_unless(p > 0 && p < 1);
     const Value waiting_time = RandomStream(call, x.shape()).exponential(DType::F64);
     return convert(ceil(waiting_time / -log1p(-p.as(DType::F64))), Math(Numbers, {x}).dtype());
+  });
+
+  // The first to arrive in a race of exponential times, whose rates are the weights.
+  lower("multinomial", [](Call& call, Value x, int64_t count, bool replaces) {
+    const Math math(Floats, {x});
+    decline_unless((x.rank() == 1 || x.rank() == 2) && count > 0);
+    decline_if_empty(x.shape());
+    const int64_t choices = x.shape().back();
+    decline_unless(choices <= 1 << 24 && (replaces || count <= choices));
+    decline_unless(count == 1 || !replaces, "it draws several samples with replacement");
+    decline_unless_out_is(call, DType::I64);
+    const Value weights = reshape(math(x), {x.elements() / choices, choices});
+    const Value largest = reduce(weights, Combiner::Max, {1}, true);
+    check(weights >= 0);
+    check((largest > 0) & (largest < kInfinity));
+    const Value times =
+        RandomStream(call, weights.shape()).exponential(weights.dtype()) / (weights / largest);
+    // Without its sign, which a weight of -0.0 would set, a float's bits are in its own order.
+    const DType word = weights.dtype() == DType::F64 ? DType::U64 : DType::U32;
+    const Value firsts =
+        argsort(bitcast(abs(times), {word, times.shape()}), count, SortOrder::TopSorted);
+    return reshape(firsts, with_size(x.shape(), x.rank() - 1, count));
   });
 
   lower("random_", [](Call& call, Value x) { return integers(call, x, 0, {}); });

@@ -62,6 +62,10 @@ struct ReduceWindow {  // (x, identity)
   Combiner combiner;
   Dims size, stride, dilation, low;
 };
+struct Sort {  // (keys, positions), stably by the keys along the last dimension; it has both
+               // results
+  std::shared_ptr<const Function> comparator;
+};
 struct Dot {};  // as the primitive, but the result may be wider than the operands
 struct Convolution {
   // The two dimensions before the spatial ones, of the input, the kernel and the result.
@@ -76,7 +80,7 @@ struct Call {
 struct While {  // its results have the types of its operands
   std::shared_ptr<const Function> condition, body;
 };
-struct Result {  // of a Call or a While, whose own type means nothing
+struct Result {  // of a Call, a Sort or a While, whose own type means nothing
   int64_t index;
 };
 
@@ -86,8 +90,8 @@ using Form =
     std::variant<form::Parameter, form::Constant, form::Iota, form::Elementwise, form::Reshape,
                  form::Broadcast, form::Transpose, form::Reverse, form::Slice, form::Pad,
                  form::DynamicSlice, form::DynamicUpdateSlice, form::Concat, form::Gather,
-                 form::Scatter, form::Reduce, form::ReduceWindow, form::Dot, form::Convolution,
-                 form::Call, form::While, form::Result>;
+                 form::Scatter, form::Reduce, form::ReduceWindow, form::Sort, form::Dot,
+                 form::Convolution, form::Call, form::While, form::Result>;
 
 struct Instruction {
   Form form;

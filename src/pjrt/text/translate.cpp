@@ -57,6 +57,8 @@ class Translator {
         return reduction(node);
       case Op::Scan:
         return function_.add(running(node), type, {in[0], identity(node)});
+      case Op::Sort:
+        return sorting_positions(in[0], type);
       case Op::Assign:
         return solve_assignment(in[0], translate);
       case Op::Dot:
@@ -81,6 +83,20 @@ class Translator {
     Terms columns(operands.begin() + first, operands.end());
     for (Term& column : columns) column = reshaped(column, shape);
     return joined(columns, std::ssize(shape) - 1);
+  }
+
+  Term sorting_positions(Term keys, const Type& type) const {
+    const Type key{keys.dtype(), {}};
+    const Type position{DType::I64, {}};
+    auto is_before = std::make_shared<Function>();
+    const Terms in = is_before->add_parameters({key, key, position, position});
+    is_before->finish(
+        {is_before->add(form::Elementwise{Op::Lt}, {DType::Bool, {}}, {in[0], in[1]})});
+    const Term columns = function_.add(form::Iota{}, {DType::I64, {keys.shape()[1]}});
+    const Term positions = broadcast(columns, keys.shape(), {1});
+    const Term both = function_.add(form::Sort{std::move(is_before)}, {}, {keys, positions});
+    return function_.add(form::Slice{{0, 0}, type.shape, {1, 1}}, type,
+                         {function_.add(form::Result{1}, positions.type(), {both})});
   }
 
   Term identity(const Node& node) const {

@@ -43,6 +43,7 @@ class Module {
 
   // These write a computation, and give its name.
   std::string combiner(Combiner combiner, DType dtype);
+  std::string comparator(const Function& function);
   std::string loop_part(std::string_view role, const Function& function, bool gives_tuple);
 
   std::string new_name(std::string_view stem) { return join_text('%', stem, '.', ++names_); }
@@ -172,6 +173,12 @@ class Body {
                       " pad=", by_dimension({form.low, Dims(form.low.size(), 0)}),
                       " rhs_dilate=", by_dimension({form.dilation}), '}', applying(form.combiner))};
   }
+  Spelling spell(const form::Sort& form) const {
+    return {info(Op::Sort).hlo,
+            dimensions({1}) + ", is_stable=true, to_apply=" + module_.comparator(*form.comparator),
+            {},
+            tuple(function_.types_of(at_->operands))};
+  }
   Spelling spell(const form::Dot&) const {
     const int rank = at_->type.rank();
     const std::string batch = braced(counting(0, rank - 2));
@@ -229,6 +236,12 @@ std::string Module::combiner(Combiner combiner, DType dtype) {
                 << "%y = " << type << " parameter(1)\n";
   if (!replaces) computations_ << "  ROOT %z = " << type << ' ' << opcode << "(%x, %y)\n";
   computations_ << "}\n\n";
+  return name;
+}
+
+std::string Module::comparator(const Function& function) {
+  std::string name = new_name("comparator");
+  computations_ << name << " {\n" << Body(*this, function).write({}, false) << "}\n\n";
   return name;
 }
 

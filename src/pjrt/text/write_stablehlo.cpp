@@ -196,6 +196,12 @@ class Block {
                              "> : tensor<", form.low.size(), "x2xi64>"),
                    applying(form.combiner));
   }
+  std::string spell(const form::Sort& form) const {
+    const std::vector<int>& both = at().operands;
+    return join_text(name(id_), ":2 = \"stablehlo.", info(Op::Sort).stablehlo, "\"(", names(both),
+                     ") <{dimension = 1 : i64, is_stable = true}> (", region(*form.comparator, "s"),
+                     ") : (", types(both), ") -> (", types(both), ')');
+  }
   std::string spell(const form::Dot&) const {
     const int rank = at().type.rank();
     const std::string batch = bracketed(counting(0, rank - 2));

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "backend/backend.h"
 #include "ir/number.h"
@@ -207,6 +208,19 @@ Array reduced(const Node& node, const Array& x) {
                positions_of(onto_result), node.combiner());
 }
 
+Array sorting_positions(const Type& type, const Array& keys) {
+  Array result{type, {}};
+  std::vector<int64_t> order(keys.type.shape[1]);
+  for (int64_t row = 0; row < type.shape[0]; ++row) {
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int64_t at) {
+      return static_cast<uint64_t>(keys.words[row * std::ssize(order) + at]);
+    });
+    result.words.insert(result.words.end(), order.begin(), order.begin() + type.shape[1]);
+  }
+  return result;
+}
+
 Array scanned(const Node& node, Array x) {
   const int64_t dim = node.ints[1];
   const int64_t stride = row_major_strides(x.type.shape)[dim];
@@ -358,6 +372,8 @@ std::vector<Array> Interpreter::evaluate(NodeId id) {
       return {reduced(node, *in[0])};
     case Op::Scan:
       return {scanned(node, *in[0])};
+    case Op::Sort:
+      return {sorting_positions(type, *in[0])};
     case Op::Call:
       return called(*graph_.host_call(node.ints[0]), in, inputs_);
     case Op::Check:

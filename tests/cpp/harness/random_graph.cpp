@@ -278,6 +278,12 @@ class Generator {
 
   Value reduction(Value x) {
     x = accepted_by(Op::Reduce, x);
+    if (!is_float(x.dtype()) && x.rank() > 0 && random_.one_in(4)) {
+      const int64_t length = x.shape().back();
+      const Value keys = convert(x, random_.one_in(2) ? DType::U32 : DType::U64);
+      return argsort(reshape(keys, {product(DimsRef(x.shape()).drop_back()), length}),
+                     random_.between(0, length), SortOrder::Stable);
+    }
     const Dims dims = some_dims(x);
     const Combiner combiner = combiner_for(x);
     if (!dims.empty() && random_.one_in(5)) return scan(x, combiner, dims[0]);

@@ -1,3 +1,6 @@
+#include <chrono>
+#include <thread>
+
 #include "lazy/fixture.h"
 
 namespace quickmatch::lazy {
@@ -32,8 +35,15 @@ TEST_F(Segments, ANewLengthCompilesOnlyOneLayersVaryingCalls) {
   EXPECT_EQ(read(step(8, 3)), Floats{8 * kLayers + 3});
   // The last layer's segment also has the call that follows it.
   EXPECT_EQ(device.compilations - before, 2);
+}
+
+TEST_F(Segments, GiveWayToOneGraphOnceTheLengthHasSettled) {
+  for (const int64_t length : {2, 4, 8, 8}) read(step(length));
+  const int compilations = device.compilations;
+  const int runs = device.runs;
   EXPECT_EQ(read(step(8, 5)), Floats{8 * kLayers + 5});
-  EXPECT_EQ(device.compilations - before, 2);
+  EXPECT_EQ(device.compilations, compilations);
+  EXPECT_EQ(device.runs, runs + 1);
 }
 
 TEST_F(Segments, AFailureInALateSegmentIsTracedToItsCallAndSkipsLaterWrites) {
@@ -51,14 +61,37 @@ TEST_F(Segments, AFailureInALateSegmentIsTracedToItsCallAndSkipsLaterWrites) {
   EXPECT_EQ(read(steps), Floats{5});
 }
 
-TEST_F(Segments, AreNotUsedWhereALargeTensorIsUpdatedInPlace) {
-  const Tensor weight = tensor(Floats(1 << 18, 1));
+TEST_F(Segments, UpdateATensorInPlace) {
+  const Tensor cache = tensor(Floats(1 << 18, 1));
   for (const int64_t length : {2, 4, 8}) {
-    assign(weight, kScale, {weight}, 2);
+    assign(cache, kScale, {cache}, 2);
+    const int before = device.donations;
     read(step(length));
+    EXPECT_GT(device.donations, before);
   }
-  EXPECT_EQ(device.runs, 3);
-  EXPECT_EQ(read(weight)[0], 8);
+  EXPECT_GT(device.runs, 4 * kLayers);
+  EXPECT_EQ(read(cache)[0], 8);
+}
+
+TEST_F(Segments, ThatHaveRunBeforeAnInterruptionDoNotRunAgain) {
+  const Kernel interrupting = {"interrupting", nullptr, [&](const Floats& x, float scale) {
+                                 if (x[0] < 0)
+                                   std::this_thread::sleep_for(std::chrono::milliseconds(60));
+                                 device.has_signal = device.has_signal || x[0] < 0;
+                                 return x[0] * scale;
+                               }};
+  const Tensor steps = tensor({0}, {1, 1});
+  const auto two_steps = [&](int64_t length, float first) {
+    assign(steps, kAdd, {steps, one_});
+    const Tensor early = step(length, first, interrupting);
+    return apply(kAdd, {early, step(length)});
+  };
+  read(two_steps(2, 0));
+  read(two_steps(4, 0));
+  const Tensor result = two_steps(8, -1000);
+  EXPECT_THROW(flush(), FakeEmbedder::KeyboardInterrupt);
+  EXPECT_EQ(read(result), Floats{16 * kLayers - 1000});
+  EXPECT_EQ(read(steps), Floats{3});
 }
 
 }  // namespace

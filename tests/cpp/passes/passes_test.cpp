@@ -43,6 +43,45 @@ std::string with_constant(std::string_view dtype, std::string_view operation,
                    " return %r");
 }
 
+TEST(Simplify, ScattersIntoAWholeArrayInsteadOfIntoACopyOfItsRows) {
+  const auto written_back_at = [](int offset) {
+    return join_text(R"(
+      %rows = f32[3,6] view(%m) offset=6 strides=[6,1]
+      %new = f32[4,6] view(%x) offset=0 strides=[1,0]
+      %edited = f32[3,6] scatter(%rows, %new, %n) combiner=add
+      %r = f32[4,6] update(%m, %edited) offset=)",
+                     offset, " strides=[6,1] return %r");
+  };
+  expect_rewrite(simplify, written_back_at(6), R"(
+    %new = f32[4,6] view(%x) offset=0 strides=[1,0]
+    %wide = i64[4] convert(%n)
+    %zero = i64[] constant value=0
+    %low = i64[4] max(%wide, %zero)
+    %last = i64[] constant value=2
+    %clamped = i64[4] min(%low, %last)
+    %one = i64[] constant value=1
+    %moved = i64[4] add(%clamped, %one)
+    %r = f32[4,6] scatter(%m, %new, %moved) combiner=add
+    return %r)");
+  expect_unchanged(simplify, written_back_at(0));
+}
+
+TEST(Simplify, GroupsQueriesInsteadOfRepeatingTheirKeys) {
+  constexpr std::string_view kQuery = "%q = f32[1,4,1,6] view(%m) offset=0 strides=[0,6,0,1]";
+  constexpr std::string_view kAttention = R"(
+    %a = bool[] attention(%q, %k, %k) scale=1 dropout=0
+    %r = f32[1,4,1,6] result(%a) index=0
+    return %r)";
+  const auto repeated = [&](std::string_view strides) {
+    return join_text(kQuery, " %runs = f32[1,2,2,2,6] view(%m) offset=0 strides=", strides,
+                     " %k = f32[1,4,2,6] view(%runs) offset=0 strides=[0,12,6,1]", kAttention);
+  };
+  EXPECT_THAT(print(optimize(graph_of(repeated("[0,12,0,6,1]")))),
+              ::testing::AllOf(::testing::HasSubstr("f32[1,2,2,6] view"),
+                               ::testing::Not(::testing::HasSubstr("f32[1,4,2,6]"))));
+  expect_unchanged(simplify, repeated("[0,0,12,6,1]"));
+}
+
 TEST(Simplify, DropsTheCheckOfAnIndexThatCannotBeOutOfRange) {
   constexpr std::string_view kCompared = R"(
     %mask = i32[] constant value=15
