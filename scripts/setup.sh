@@ -131,6 +131,12 @@ set_up_python() {
     local site_packages
     site_packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     printf '%s\n' "$PWD/python" "$PWD/compat" >"$site_packages/quickmatch-checkout.pth"
+    # PyTorch finds a backend by its entry point, which only an installed package has.
+    local metadata=$site_packages/quickmatch_checkout-0.dist-info
+    mkdir -p "$metadata"
+    printf '%s\n' 'Metadata-Version: 2.1' 'Name: quickmatch-checkout' 'Version: 0' >"$metadata/METADATA"
+    grep -A1 -F '"torch.backends"' pyproject.toml | tr -d '"' |
+      sed 's/project.entry-points.//' >"$metadata/entry_points.txt"
   fi
 }
 

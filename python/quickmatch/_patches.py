@@ -9,6 +9,8 @@ import collections
 import copy
 import dataclasses
 import functools
+import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -344,6 +346,52 @@ def pass_hub_kernels_device_check() -> None:
 def give_accelerate_a_local_rank(local_rank: int) -> None:
     if "accelerate.state" in sys.modules:
         os.environ.setdefault("LOCAL_RANK", str(local_rank))
+
+
+@_patch(
+    "transformers.generation.continuous_batching.continuous_api.ContinuousBatchingManager",
+    "It has paged attention only for GPUs, and takes this device's memory for a GPU's own.",
+)
+def page_continuous_batches() -> None:
+    def patch(module: Any) -> None:
+        manager = module.ContinuousBatchingManager
+        if not hasattr(manager, "switch_to_cb_friendly_attn"):  # another release of transformers
+            return
+
+        def integration() -> Any:
+            return importlib.import_module("quickmatch._continuous_batching")
+
+        @_wraps(manager, "switch_to_cb_friendly_attn")
+        def _(original: Callable[..., None], self: Any, model: Any, *args: Any) -> None:
+            if model.device.type != "xla" or model.config._attn_implementation != "sdpa":
+                return original(self, model, *args)
+            model.set_attn_implementation(integration().ATTENTION)
+            self._original_attn_impl = "sdpa"
+
+        @_wraps(manager, "__init__")
+        def _(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            if self.model.device.type == "xla":
+                given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+                requested, hints = given["continuous_batching_config"], given.get("workload_hints")
+                integration().size_cache(self, requested, hints)
+
+    after_import("transformers.generation.continuous_batching.continuous_api", patch)
+
+
+@_patch(
+    "transformers.cli.serving.model_manager.set_torch_threads_for_serving",
+    "`transformers serve` leaves PyTorch one thread on any device but the CPU, and this device's "
+    "kernels run on those threads.",
+)
+def serve_with_all_threads() -> None:
+    def patch(module: Any) -> None:
+        if hasattr(module, "set_torch_threads_for_serving"):
+            _wraps(module, "set_torch_threads_for_serving")(
+                lambda original, device: None if device.type == "xla" else original(device)
+            )
+
+    after_import("transformers.cli.serving.model_manager", patch)
 
 
 # Quantization

@@ -2,12 +2,12 @@
 
 import torch
 
-SUPPORTED = "2.16"
+from quickmatch_autoload import SUPPORTED_TORCH, is_torch_supported
 
 
 def require_supported() -> None:
-    if str(torch.__version__).split(".")[:2] != SUPPORTED.split("."):
+    if not is_torch_supported():
         raise ImportError(
-            f"Quickmatch was built for torch {SUPPORTED}, but torch {torch.__version__} is "
-            f"installed. Run: pip install 'torch=={SUPPORTED}.*'"
+            f"Quickmatch was built for torch {SUPPORTED_TORCH}, but torch {torch.__version__} is "
+            f"installed. Run: pip install 'torch=={SUPPORTED_TORCH}.*'"
         )

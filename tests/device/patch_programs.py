@@ -245,6 +245,31 @@ def replay_quantized_linear_layers() -> None:
     assert "xla::_int_mm" not in metrics.counters()
 
 
+@program
+def page_continuous_batches() -> None:
+    import transformers
+
+    from quickmatch import metrics
+
+    config = transformers.GPT2Config(vocab_size=9, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).to("xla").generate_batch(
+        [[1, 2]],
+        transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(num_blocks=2, max_batch_tokens=8),
+    )
+    assert any("paged_attention" in name for name in metrics.counters())
+
+
+@program
+def serve_with_all_threads() -> None:
+    from transformers.cli.serving import model_manager
+
+    os.environ.pop("OMP_NUM_THREADS", None)
+    torch.set_num_threads(2)
+    model_manager.set_torch_threads_for_serving(torch.device("xla"))
+    assert torch.get_num_threads() == 2
+
+
 def import_unpatched() -> ModuleType:
     sys.modules["quickmatch._patches"] = mock.Mock()
     package = importlib.import_module("quickmatch")

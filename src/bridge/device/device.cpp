@@ -66,8 +66,8 @@ void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
 
 }  // namespace
 
-void register_device() {
-  TORCH_CHECK(!c10::impl::hasDeviceGuardImpl(c10::kXLA),
+void register_device(bool replaces_stub) {
+  TORCH_CHECK(replaces_stub || !c10::impl::hasDeviceGuardImpl(c10::kXLA),
               "another package, such as PyTorch/XLA, already provides the xla device");
   c10::impl::registerDeviceGuard(c10::kXLA, new DeviceGuard);
   c10::SetAllocator(c10::kXLA, device_allocator());

@@ -28,7 +28,9 @@ void define(pybind11::module_& module) {
   lazy::mode();  // refuses a bad setting before anything is registered
   if (!settings().dot_instruction.empty()) host_target();  // likewise
   lazy::set_embedder(torch_embedder());
-  register_device();
+  const pybind11::object stub =
+      pybind11::module_::import("sys").attr("modules").attr("get")("quickmatch_autoload._stub");
+  register_device(!stub.is_none() && stub.attr("stands_in").cast<bool>());
   register_allocation_kernels();
   register_view_kernels();
   register_copy_kernels();
@@ -36,9 +38,12 @@ void define(pybind11::module_& module) {
   register_linear_autograd();
   register_lstm();
   register_attention();
+  register_grouped_mm();
   register_histc();
   register_autocast();
   register_own_operators();
+  // Until here, the stub has made other threads that use the device wait for this import.
+  if (!stub.is_none()) stub.attr("withdraw")();
   register_operator_kernels();
   install_process_hooks();
 
