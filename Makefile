@@ -57,7 +57,7 @@ test-debug: setup-test ## Check that a Debug build prints tensors and trains
 	@$(CONFIGURE) -B $(BUILD)/debug -DCMAKE_BUILD_TYPE=Debug \
 	  -DQUICKMATCH_PACKAGE_DIR="$(DEBUG_PATH)/quickmatch"
 	$(NINJA) -C $(BUILD)/debug _C
-	tar -C python --exclude='*.so' -c quickmatch | tar -C "$(DEBUG_PATH)" -x
+	tar -C python --exclude='*.so' -c quickmatch quickmatch_autoload | tar -C "$(DEBUG_PATH)" -x
 	PYTHONPATH="$(DEBUG_PATH)" $(RUN) scripts/smoke_test.py "$(DEBUG_PATH)"
 
 test-package: setup-build ## Install a wheel, and the last commit by its URL, in new environments
@@ -77,9 +77,9 @@ format: setup-lint ## Format the C++ and the Python
 	$(RUN) -m ruff check --quiet --select I --fix
 	$(RUN) -m ruff format --quiet
 
-bench: setup-bench build ## Time beside eager, Inductor, ONNX Runtime and OpenVINO; ARGS=--help has options
+bench: setup-bench build ## Time beside eager and other engines; ARGS=--help has options
 	$(RUN) -m bench $(ARGS)
-	$(if $(ARGS),,for part in precision ops shapes distributed; do $(RUN) -m bench.$$part || exit; done)
+	$(if $(ARGS),,for part in generation precision ops shapes distributed; do $(RUN) -m bench.$$part || exit; done)
 
 clean: ## Remove what was built, but not the environment
-	rm -rf $(BUILD) python/quickmatch/*.so
+	rm -rf $(BUILD) python/*/*.so

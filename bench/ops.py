@@ -1,4 +1,4 @@
-"""Paged attention and the linear assignment against baselines: `python -m bench.ops`."""
+"""Attention while decoding, and the linear assignment: `python -m bench.ops`."""
 
 import statistics
 import time
@@ -60,6 +60,38 @@ def report_paged_attention(dtype: torch.dtype, bandwidth: float) -> None:
     print(f"paged attention in {dtype}: {times}; {share:.0%} of {bandwidth / 1e9:.1f} GB/s")
 
 
+def report_one_query(dtype: torch.dtype, heads: int, kv_heads: int, bandwidth: float) -> None:
+    """Many layers, so that their caches are read from memory. Each slides, as in generation."""
+    query, old = (
+        torch.randn(1, heads, 1, DIM).to(dtype),
+        torch.randn(1, kv_heads, 4096, DIM).to(dtype),
+    )
+    count = (512 << 20) // old.nbytes
+    caches = [old.to("xla") for _ in range(count)]
+    on_host = [old.clone() for _ in range(count)]
+    new, on_device = old[:, :, :1].to("xla"), query.to("xla")
+
+    def attend(query: Tensor, caches: list[Tensor]) -> Tensor:
+        attention = partial(F.scaled_dot_product_attention, query, enable_gqa=True)
+        return torch.stack(list(map(attention, caches[::2], caches[1::2]))).cpu()
+
+    def slide_and_attend() -> Tensor:
+        caches[:] = (torch.cat([each[:, :, 1:], new], 2) for each in caches)
+        return attend(on_device, caches)
+
+    seconds = median_seconds(
+        {"eager": partial(attend, query, on_host), "Quickmatch": slide_and_attend}, 11
+    )
+    actual = slide_and_attend()[:1]
+    torch.testing.assert_close(
+        actual, attend(query.float(), [x.cpu().float() for x in caches[:2]]).to(dtype)
+    )
+    shares = (
+        f"{name} {count * old.nbytes / each / bandwidth:.0%}" for name, each in seconds.items()
+    )
+    print(f"one query, {heads} heads on {kv_heads}, {dtype}: {', '.join(shares)} of the bandwidth")
+
+
 def report_assignment() -> None:
     costs = torch.rand(50, 100, 100, dtype=torch.float64)
     arrays, on_host, on_device = list(costs.numpy()), list(costs), list(costs.to("xla"))
@@ -81,4 +113,6 @@ if __name__ == "__main__":
     peak = measure_peak("bytes")
     for each in (torch.float32, torch.bfloat16):
         report_paged_attention(each, peak)
+        for kv_heads in (HEADS, KV_HEADS):
+            report_one_query(each, HEADS, kv_heads, peak)
     report_assignment()

@@ -12,18 +12,26 @@ from typing import Any
 import torch
 import transformers as hf
 
-from bench.engines import Eager, keep_freed_memory
-from bench.peak import measure_peak
+from bench.engines import keep_freed_memory
 from bench.remote import SETTLING_SECONDS, Remote
 
 DECODERS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-BILLION = {  # the sizes of TinyLlama 1.1B
-    "hidden_size": 2048,
-    "intermediate_size": 5632,
-    "num_hidden_layers": 22,
-    "num_attention_heads": 32,
+SMALL: dict[str, Any] = {
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
     "num_key_value_heads": 4,
+}
+ARCHITECTURES: dict[str, Callable[[], Any]] = {
+    "Mixtral, 2 of 8 experts": partial(
+        hf.AutoModelForCausalLM.from_config, hf.MixtralConfig(**SMALL, intermediate_size=1024)
+    ),
+    "Mistral, a window of 64": partial(
+        hf.AutoModelForCausalLM.from_config,
+        hf.MistralConfig(**SMALL, intermediate_size=2048, sliding_window=64),
+    ),
+    "flan-t5-base": partial(hf.AutoModelForSeq2SeqLM.from_pretrained, "google/flan-t5-base"),
 }
 TEXT = (
     "The river rises in the hills to the north, and for its first miles it is hardly more than a "
@@ -53,12 +61,8 @@ class Side:
         self.model = load().to(device)
         self.optimizer: torch.optim.Optimizer | None = None
 
-    peak_bytes = staticmethod(Eager.peak_bytes)
-
-    def weight_bytes(self) -> int:
-        """The bytes read for each token: all weights but the embedding, which gives one row."""
-        unread = self.model.get_input_embeddings().weight
-        return sum(each.nbytes for each in self.model.parameters() if each is not unread)
+    def wait(self) -> None:
+        """Returns once the model has loaded."""
 
     def generate(self, prompt: list[int], tokens: int, style: str) -> tuple[float, list[list[int]]]:
         batch, options = STYLES[style]
@@ -74,6 +78,17 @@ class Side:
             **{"do_sample": False, **options},
         ).tolist()
         return time.perf_counter() - start, result
+
+    def serve(self, seed: int) -> tuple[float, list[list[int]]]:
+        generator = torch.Generator().manual_seed(seed)
+        lengths = torch.randint(8, 129, (16,), generator=generator).tolist()
+        prompts = [torch.randint(1000, (n,), generator=generator).tolist() for n in lengths]
+        # By default, eager would spend seconds filling a cache of most of the machine's memory.
+        batching = hf.ContinuousBatchingConfig(num_blocks=48 if self.device == "cpu" else None)
+        settings = hf.GenerationConfig(max_new_tokens=64, eos_token_id=-1)
+        start = time.perf_counter()
+        outputs = self.model.generate_batch(prompts, settings, batching, progress_bar=False)
+        return time.perf_counter() - start, [each.generated_tokens for each in outputs.values()]
 
     def run_batches(self, seeds: range, trains: bool) -> tuple[float, float]:
         """The seconds for one batch of 8 for each seed, and the mean of their losses."""
@@ -102,27 +117,13 @@ def padded_batch(seed: int) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "attention_mask": mask, "labels": ids[:, 0] % 2}
 
 
-def load_billion(device: str) -> Any:
-    """A Llama, filled one tensor at a time so that peak memory holds one copy of the weights."""
-    with torch.device("meta"):
-        model = hf.LlamaForCausalLM(hf.LlamaConfig(**BILLION)).bfloat16()
-    noise = (torch.randn(1 << 20) * 0.02).bfloat16()
-    state: dict[str, torch.Tensor] = {}
-    for name, blank in model.state_dict().items():
-        values = noise.roll(len(state)).repeat(blank.numel() // len(noise) + 1)[: blank.numel()]
-        state[name] = (values.view(blank.shape) + (blank.dim() == 1)).to(device)
-    model.load_state_dict(state, assign=True)
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    return model.eval()
-
-
 @contextmanager
-def sides(*loads: Callable[[], Any]) -> Iterator[Callable[..., list[Any]]]:
+def sides(load: Callable[[], Any]) -> Iterator[Callable[..., list[Any]]]:
     """Yields a function that calls a method on eager's `Side`, and then on Quickmatch's."""
     with (
         tempfile.TemporaryDirectory() as cache,
-        Remote(partial(Side, "cpu", loads[0]), cache) as eager,
-        Remote(partial(Side, "xla", loads[-1]), cache) as own,
+        Remote(partial(Side, "cpu", load), cache) as eager,
+        Remote(partial(Side, "xla", load), cache) as own,
     ):
 
         def both(method: str, *arguments: object) -> list[Any]:
@@ -132,7 +133,7 @@ def sides(*loads: Callable[[], Any]) -> Iterator[Callable[..., list[Any]]]:
                 answers.append(side.ask(method, *arguments))
             return answers
 
-        both("peak_bytes")  # waits for both to load
+        both("wait")
         yield both
 
 
@@ -156,17 +157,26 @@ def report_generation() -> None:
                 row(f"  {style}, steps a second", tokens / eager, tokens / own)
 
 
-def report_billion() -> None:
-    bandwidth = measure_peak("bytes")
-    print(f"Llama of 1.1 billion in bfloat16; memory reads at {bandwidth / 1e9:.1f} GB/s")
-    with sides(partial(load_billion, "cpu"), partial(load_billion, "xla")) as both:
-        both("generate", list(range(100, 108)), 4, "greedy")
-        # The difference of two runs leaves out the prompt.
-        short, long = (both("generate", list(range(100, 116)), n, "greedy") for n in (1, 33))
-        eager, own = (32 / (b[0] - a[0]) for a, b in zip(short, long, strict=True))
-        share = own * both("weight_bytes")[0] / bandwidth
-        row("  tokens a second", eager, own, f"{share:.0%} of the bandwidth")
-        row("  peak GiB", *(peak / 2**30 for peak in both("peak_bytes")))
+def report_architectures() -> None:
+    print("Other architectures, greedy")
+    for name, load in ARCHITECTURES.items():
+        with sides(load) as both:
+            both("generate", list(range(100, 140)), 48, "greedy")
+            (eager, expected), (own, got) = both("generate", list(range(200, 248)), 64, "greedy")
+        if got != expected:
+            raise SystemExit(f"Quickmatch's tokens differ from eager's with {name}")
+        row(f"  {name}, steps a second", 64 / eager, 64 / own)
+
+
+def report_batching() -> None:
+    print(f"{DECODERS[1]}, generate_batch of 16 prompts of 8 to 128 tokens")
+    load = partial(hf.AutoModelForCausalLM.from_pretrained, DECODERS[1], dtype="float32")
+    with sides(load) as both:
+        both("serve", 0)
+        (eager, expected), (own, got) = both("serve", 1)
+    if got != expected:
+        raise SystemExit("Quickmatch's tokens differ from eager's in continuous batching")
+    row("  tokens a second", 16 * 64 / eager, 16 * 64 / own)
 
 
 def report_lengths() -> None:
@@ -181,7 +191,12 @@ def report_lengths() -> None:
         row(f"  {name}, seconds", eager, own)
 
 
-PARTS = {"generation": report_generation, "billion": report_billion, "lengths": report_lengths}
+PARTS = {
+    "generation": report_generation,
+    "architectures": report_architectures,
+    "batching": report_batching,
+    "lengths": report_lengths,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.shapes", description=__doc__)

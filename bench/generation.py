@@ -1,0 +1,135 @@
+"""Greedy text generation beside llama.cpp, with random weights: `python -m bench.generation`."""
+
+import argparse
+import ctypes
+import importlib
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torchao.quantization as ao
+import transformers as hf
+
+from bench.engines import Eager
+from bench.llama_cpp_peer import LlamaCpp, write_gguf
+from bench.remote import SETTLING_SECONDS, Remote
+
+PROMPT_TOKENS, NEW_TOKENS, TURNS = 256, 64, 3
+SIZES: dict[str, dict[str, Any]] = {  # those of SmolLM2 and of TinyLlama
+    "135M": {
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
+    "1.1B": {
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 22,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    },
+}
+PRECISIONS = {  # llama.cpp quantizes the activations too
+    "bfloat16": None,
+    "int8": ao.Int8DynamicActivationInt8WeightConfig(),
+    "int4": ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)),  # type: ignore[attr-defined]
+}
+ENGINES = ["llama.cpp", "stock", "compiled"]
+
+
+def random_llama(size: str) -> Any:
+    """Its weights repeat one stretch of noise, which is much quicker than drawing them all."""
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES[size], eos_token_id=None))
+    noise = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) / 50).bfloat16()
+    state: dict[str, torch.Tensor] = {}
+    for name, blank in model.state_dict().items():
+        values = noise.roll(len(state)).repeat(blank.numel() // len(noise) + 1)[: blank.numel()]
+        state[name] = values.view(blank.shape) + (blank.dim() == 1)
+    model.load_state_dict(state, assign=True)
+    model.tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    return model.eval().requires_grad_(False)
+
+
+class OnDevice:
+    def __init__(self, size: str, precision: str, is_compiled: bool) -> None:
+        importlib.import_module("quickmatch")
+        self.imports = Eager.peak_bytes()
+        self.model = random_llama(size)
+        if PRECISIONS[precision]:
+            ao.quantize_(self.model, PRECISIONS[precision])
+        ids = torch.arange(100, 104)[None]
+        expected = self.model(ids).logits.float()
+        actual = self.model.to("xla")(ids.to("xla")).logits.cpu().float()
+        self.error = float((actual - expected).norm() / expected.norm())
+        if is_compiled:
+            self.model.forward = torch.compile(self.model.forward, backend="quickmatch")
+            self.model.generation_config.cache_implementation = "static"
+        # llama.cpp is given a finished file, so making the model does not count.
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+    def added_bytes(self) -> int:
+        return Eager.peak_bytes() - self.imports
+
+    def relative_error(self) -> float:
+        return self.error
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        times: list[float] = []
+        clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+        ids = torch.tensor([prompt]).to("xla")
+        mask = torch.ones_like(ids)
+        self.model.generate(ids, attention_mask=mask, max_new_tokens=count, streamer=clock)
+        return times
+
+
+def report(size: str, precision: str, engines: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        path = Path(folder, "model.gguf")
+        write_gguf(random_llama(size), precision, path)
+        remotes = {}
+        for name in engines:
+            own = partial(OnDevice, size, precision, name == "compiled")
+            build = partial(LlamaCpp, path) if name == "llama.cpp" else own
+            remotes[name] = stack.enter_context(Remote(build, folder))
+            remotes[name].ask("token_times", [1] * PROMPT_TOKENS, NEW_TOKENS)
+        rates: dict[str, list[tuple[float, float]]] = {name: [] for name in engines}
+        for _ in range(TURNS):
+            prompt = torch.randint(30000, (PROMPT_TOKENS,)).tolist()
+            for name, remote in remotes.items():
+                time.sleep(SETTLING_SECONDS)
+                start, first, *_, last = remote.ask("token_times", prompt, NEW_TOKENS)
+                rates[name].append(
+                    (PROMPT_TOKENS / (first - start), (NEW_TOKENS - 1) / (last - first))
+                )
+        for name, remote in remotes.items():
+            prompt_rate, rate = map(statistics.median, zip(*rates[name], strict=True))
+            mib = remote.ask("added_bytes") / 2**20
+            error = "" if name == "llama.cpp" else f"{remote.ask('relative_error'):.3f}"
+            print(
+                f"{size:6}{precision:10}{name:11}{prompt_rate:8.0f}{rate:10.1f}{mib:8.0f}{error:>8}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m bench.generation", description=__doc__)
+    for option, choices in (("sizes", SIZES), ("precisions", PRECISIONS), ("engines", ENGINES)):
+        parser.add_argument(f"--{option}", nargs="+", choices=choices, default=list(choices))
+    options = parser.parse_args()
+    print(f"{'Tokens a second':27}{'prompt':>8}{'generate':>10}{'MiB':>8}{'error':>8}")
+    for size in options.sizes:
+        for precision in options.precisions:
+            report(size, precision, options.engines)
