@@ -66,7 +66,7 @@ class LlamaCpp:
         self.imports = Eager.peak_bytes()
         llama_cpp.llama_log_set(_ignore, None)
         loading = llama_cpp.llama_model_default_params()
-        loading.use_mmap = False
+        loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file would count twice
         model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
         running = llama_cpp.llama_context_default_params()
         running.n_ctx = CONTEXT
