@@ -25,9 +25,10 @@ struct Integers {
 };
 
 const Formula& without_widening(const Formula& formula) {
-  const bool widens =
-      formula.op == Op::Convert && is_exact_conversion(formula.args[0].dtype, formula.dtype);
-  return widens ? without_widening(formula.args[0]) : formula;
+  const Formula* inner = &formula;
+  while (inner->op == Op::Convert && is_exact_conversion(inner->args[0].dtype, inner->dtype))
+    inner = inner->args.data();
+  return *inner;
 }
 
 std::optional<Integers> as_integers(const Formula& formula) {

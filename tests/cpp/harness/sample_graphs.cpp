@@ -45,7 +45,7 @@ Value image(P p, int64_t batch, int64_t channels, int64_t side) {
 
 Outputs channels_last(Value x) { return {move_dim(x, 1, 3)}; }
 
-AttentionInputs heads(P p, Dims query, Dims key, bool causal) {
+AttentionInputs heads(P p, Dims query, const Dims& key, bool causal) {
   return {p(std::move(query)), p(key), p(key), {}, {}, 0.125, 0, causal};
 }
 
