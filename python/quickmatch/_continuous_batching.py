@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from quickmatch import ops
+from quickmatch import _C, ops
 
 ATTENTION = "quickmatch_batched"
-MEMORY_SHARE = 0.25  # of the host's, for the cache, unless the user sets its size
+MEMORY_SHARE = 0.25  # of what the process may use, for the cache, unless the user sets its size
 KEY_MULTIPLE = 64  # padded lengths are rounded up to this
 
 _sdpa = AttentionInterface()["sdpa"]
@@ -142,13 +142,13 @@ def size_cache(manager: Any, requested: Any, hints: Any) -> None:
         config.max_blocks_per_request = blocks if wanted is None else wanted
     if any((requested.num_blocks, requested.num_sectors, requested.max_memory_percent)):
         return
-    config.max_memory_percent = MEMORY_SHARE
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    config.max_memory_percent = MEMORY_SHARE * _C.memory_limit() / machine
     if longest and hints.max_generated_length and hints.num_requests:
         # The scheduler starts no request once most of the cache is in use.
         needed = math.ceil(1.5 * blocks * hints.num_requests)
         token_bytes = 2 * model.num_hidden_layers * model.hidden_size * manager.model.dtype.itemsize
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-        if needed * config.page_size * token_bytes <= MEMORY_SHARE * memory:
+        if needed * config.page_size * token_bytes <= MEMORY_SHARE * _C.memory_limit():
             config.num_blocks = needed
 
 

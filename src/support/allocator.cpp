@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "support/errors.h"
+#include "support/memory_limit.h"
 #include "support/rounding.h"
 
 namespace quickmatch {
@@ -143,14 +144,9 @@ class BlockCache {
 
 void release_cached_memory() { BlockCache::instance().release(); }
 
-int64_t physical_memory_bytes() {
-  static const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return bytes;
-}
-
 HostMemory allocate(int64_t bytes) {
   // The kernel might grant more, and then kill the process for using it.
-  if (bytes < 0 || bytes > physical_memory_bytes()) refuse(bytes);
+  if (bytes < 0 || bytes > memory_limit()) refuse(bytes);
   if (bytes < kMinMapped) {
     void* block = std::aligned_alloc(kCacheLine, round_up(bytes + kReadSlack, kCacheLine));
     if (block == nullptr) refuse(bytes);

@@ -23,6 +23,4 @@ HostMemory with_read_slack(HostMemory memory, int64_t bytes);
 // Gives the cached blocks back to the system, for when less memory will be needed from now on.
 void release_cached_memory();
 
-int64_t physical_memory_bytes();
-
 }  // namespace quickmatch

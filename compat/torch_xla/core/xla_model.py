@@ -63,8 +63,7 @@ def get_memory_info(device: Device | None = None) -> dict[str, int]:
     """`bytes_used` counts the tensors that have values, and no cache or temporary."""
     if xla_device_hw(device or "xla") != "CPU":
         raise NotImplementedError("Quickmatch knows the memory of the CPU device only")
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-    return {"bytes_used": _C.bytes_in_use(), "bytes_limit": limit}
+    return {"bytes_used": _C.bytes_in_use(), "bytes_limit": _C.memory_limit()}
 
 
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:

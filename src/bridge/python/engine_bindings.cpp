@@ -11,6 +11,7 @@
 #include "lazy/flush_policy.h"
 #include "lazy/mode.h"
 #include "lazy/storage_registry.h"
+#include "support/memory_limit.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -61,6 +62,7 @@ void bind_engine(py::module_& module) {
   module.def("take_digest", lazy::take_digest);
 
   module.def("bytes_in_use", lazy::bytes_in_use);
+  module.def("memory_limit", memory_limit);
   module.def("cached_executables", lazy::cached_executables);
   module.def("counters", counters);
   module.def("metrics", metric_data);

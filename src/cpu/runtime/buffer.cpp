@@ -7,6 +7,7 @@
 #include "backend/metrics.h"
 #include "support/allocator.h"
 #include "support/lru_cache.h"
+#include "support/memory_limit.h"
 #include "support/rounding.h"
 
 namespace quickmatch::cpu {
@@ -49,7 +50,7 @@ void split_nibbles(const uint8_t* __restrict both, uint8_t* __restrict low,
 
 }  // namespace
 
-int64_t prepack_budget() { return physical_memory_bytes() / 4; }
+int64_t prepack_budget() { return memory_limit() / 4; }
 
 void copy_bytes(void* destination, const void* source, int64_t bytes, const ThreadPool& pool) {
   constexpr int64_t kMinShare = int64_t{128} << 10;
