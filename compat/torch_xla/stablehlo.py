@@ -1,6 +1,7 @@
 """StableHLO for the programs that `torch.export` makes."""
 
 import copy
+import functools
 import os
 from typing import Any
 
@@ -41,8 +42,13 @@ class StableHLOGraphModule:
         if program.example_inputs is None:
             raise ValueError("the program has lost its example inputs, which give the shapes")
         self._module = _on_device(program)
-        self._exported = _export.trace(self._module, *program.example_inputs)
+        self._examples = program.example_inputs
         self._state: dict[str, Tensor] | None = None
+
+    @functools.cached_property
+    def _exported(self) -> _export.Exported:
+        """Made on demand, since a program that cannot be exported may still be called."""
+        return _export.trace(self._module, *self._examples)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the program on the device, and returns its results as CPU tensors."""

@@ -1,12 +1,16 @@
 """Exported models, run by JAX and compared with eager."""
 
+import dataclasses
+import itertools
 import json
+import os
 import re
 import shutil
 
 import numpy
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -48,7 +52,7 @@ def assert_gpt2_runs_in_jax(model, path):
     tokens, mask = torch.randint(99, (2, 12)), torch.ones(2, 12, dtype=torch.int64)
     inputs = {"input_ids": tokens * 0, "attention_mask": mask, "use_cache": False}
     exported = quickmatch.export(model, inputs, path)
-    assert [entry.name for entry in exported.results] == ["output.logits"]
+    assert [entry.name for entry in exported.results] == ["output.logits", "is_valid"]
     assert "lm_head.weight" not in exported.weights  # it is the embedding's
     mask[1, 4:7] = 0
     assert_close(run_in_jax(path, tokens, mask)[0], model(tokens, attention_mask=mask).logits)
@@ -105,6 +109,9 @@ def test_a_bfloat16_model_on_the_device_runs_under_jit(tmp_path):
         (nn.BatchNorm1d(3), "changes its own state"),
         (lambda x: x if x.sum() > 0 else -x, "placeholder"),
         (lambda x: x + quickmatch.placeholder((3,)), "neither an input nor a weight"),
+        (nn.Dropout(), "draws random numbers"),
+        (lambda x: x + torch.randn_like(x), "draws random numbers"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), "draws random numbers"),
         (lambda x: None, "returns no tensor"),
     ],
 )
@@ -112,6 +119,65 @@ def test_what_cannot_be_exported_says_why_and_writes_nothing(model, complaint, t
     with pytest.raises((RuntimeError, ValueError), match=complaint):
         quickmatch.export(model, torch.eye(3), tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_bad_index_is_reported(tmp_path):
+    jax = jax_on_cpu()
+    model, good, bad = nn.Embedding(5, 2), numpy.array([0, 4]), numpy.array([0, 5])
+    exported = quickmatch.export(model, torch.tensor(good), tmp_path)
+    function = exported.to_jax()
+    for each in (function, jax.jit(function)):
+        assert [result.tolist() for result in each(good)] == [model.weight[good].tolist()]
+    with pytest.raises(IndexError, match="out of range"):
+        function(bad)
+    with pytest.raises(Exception, match="out of range"):
+        jax.block_until_ready(jax.jit(function)(bad))
+
+    check = dataclasses.replace(exported.results[1], role="output")
+    rows, is_valid = dataclasses.replace(exported, results=(exported.results[0], check)).to_jax()(
+        bad
+    )
+    assert numpy.isnan(rows).all() and not is_valid
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "module.mlir", "weights.safetensors"])
+def test_a_damaged_file_is_refused_by_its_name(name, tmp_path):
+    quickmatch.export(nn.Linear(3, 2), torch.ones(7, 3), tmp_path)
+    whole = (tmp_path / name).read_bytes()
+    position = len(whole) - 1 if name == "weights.safetensors" else whole.index(b"7")
+    flipped = bytearray(whole)
+    flipped[position] ^= 1
+    for damaged in (flipped, whole[: len(whole) // 2], b""):
+        (tmp_path / name).write_bytes(damaged)
+        with pytest.raises(ValueError, match=f"{name} is (damaged|not the manifest)"):
+            quickmatch.Exported.load(tmp_path)
+
+
+def test_an_export_that_dies_at_any_rename_leaves_the_old_one_or_the_new(tmp_path, monkeypatch):
+    old = quickmatch.export(nn.Linear(3, 2), torch.ones(3), tmp_path / "old")
+    new = quickmatch.export(nn.Linear(4, 5), torch.ones(4), tmp_path / "new")
+    shutil.copytree(tmp_path / "old", tmp_path / "live")
+    rename, moments = os.replace, itertools.count()
+
+    def copy_and_rename(source, target):
+        shutil.copytree(tmp_path / "live", tmp_path / f"died-{next(moments)}")
+        rename(source, target)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "replace", copy_and_rename)
+        new.save(tmp_path / "live")
+
+    def assert_holds(path, expected):
+        loaded = quickmatch.Exported.load(path)
+        assert (loaded.stablehlo, loaded.arguments) == (expected.stablehlo, expected.arguments)
+        torch.testing.assert_close(loaded.weights, expected.weights, rtol=0, atol=0)
+
+    assert next(moments) == 4
+    for moment in range(4):
+        assert_holds(tmp_path / f"died-{moment}", new if moment else old)
+        old.save(tmp_path / f"died-{moment}")
+        assert_holds(tmp_path / f"died-{moment}", old)
+    assert sorted(os.listdir(tmp_path / "live")) == sorted(os.listdir(tmp_path / "new"))
 
 
 def test_version_1_of_the_format_still_loads():
@@ -122,8 +188,8 @@ def test_version_1_of_the_format_still_loads():
 def test_a_newer_format_is_refused_by_its_version(tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     manifest = tmp_path / "manifest.json"
-    manifest.write_text(json.dumps({"format": "quickmatch-export", "version": 2}))
-    with pytest.raises(ValueError, match=r"has version 2 .* only up to version 1"):
+    manifest.write_text(json.dumps({"format": "quickmatch-export", "version": 3}))
+    with pytest.raises(ValueError, match=r"has version 3 .* only up to version 2"):
         quickmatch.Exported.load(tmp_path)
     manifest.write_text("[]")
     with pytest.raises(ValueError, match="not the manifest of an export"):

@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 import signal
-from pathlib import Path
+import zipfile
 from unittest import mock
 
 import pytest
@@ -89,7 +89,7 @@ def test_resuming_is_exact_with_master_weights_dropout_and_buffers(tmp_path):
         model = Classifier("xla", torch.bfloat16)
         model.norm = nn.Sequential(nn.BatchNorm1d(31), nn.Dropout(0.2)).to("xla", torch.bfloat16)
         torch.manual_seed(seed + distributed.rank())
-        zero = ZeroRedundancyOptimizer(model.parameters(), optim.AdamW, save_master_weights=True)
+        zero = ZeroRedundancyOptimizer(model.parameters(), optim.AdamW)
         return model, zero
 
     def outcome(model, optimizer):
@@ -138,7 +138,7 @@ def fail_to_save(index, directory):
         save_checkpoint(directory, model, optimizer, extra=nn.ReLU())
     if index == 0:
         assert sorted(entry.name for entry in directory.iterdir()) == ["checkpoint.json", "save-1"]
-    with mock.patch.object(Path, "replace", lambda *_: signal.raise_signal(signal.SIGKILL)):
+    with mock.patch("os.replace", lambda *_: signal.raise_signal(signal.SIGKILL)):
         save_checkpoint(directory, model, optimizer)
 
 
@@ -181,3 +181,24 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path):
             call(tmp_path, model, optimizer)
     assert_close(weights(model), before, rtol=0, atol=0)
     assert not optimizer.base_optimizer.state
+
+
+@pytest.mark.parametrize("name", ["common.pt", "rank-0.pt", "rank-1.pt"])
+def test_a_damaged_file_is_refused_by_its_name(name, tmp_path):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "save-1" / name
+    whole = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        records = sorted((archive.read(each) for each in archive.namelist()), key=len)[-3:]
+    damaged = [whole[: len(whole) // 2], b""]
+    for record in records:
+        damaged.append(bytearray(whole))
+        damaged[-1][whole.index(record) + len(record) // 2] ^= 4
+    for contents in damaged:
+        path.write_bytes(contents)
+        for load in (
+            lambda: load_checkpoint(tmp_path, *fresh()),
+            lambda: consolidate_checkpoint(tmp_path),
+        ):
+            with pytest.raises(ValueError, match=f"{name} is damaged"):
+                load()

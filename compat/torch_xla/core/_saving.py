@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import torch
 
-from quickmatch import _patches
+from quickmatch import _durable, _patches
 
 _is_saving = contextvars.ContextVar("is_saving", default=False)
 _patches.tag_storages_as_cpu.apply(_is_saving.get)
@@ -35,7 +35,7 @@ def save_for_cpu(data: Any, file_or_path: IO[bytes] | str | os.PathLike[str]) ->
             if os.path.exists(path):
                 os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
             _save(data, file)
-        os.replace(draft, path)
+        _durable.replace(draft, path)
     finally:
         if os.path.exists(draft):
             os.remove(draft)

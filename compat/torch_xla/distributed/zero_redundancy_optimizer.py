@@ -28,7 +28,7 @@ class ZeroRedundancyOptimizer(ZeroOptimizer):
         **defaults: Any,
     ) -> None:
         self._sharding_groups, self._is_lazy = sharding_groups, lazy_init
-        self.save_master_weights = save_master_weights
+        self.save_master_weights = save_master_weights  # they are saved in any case
         super().__init__(
             params,
             optimizer_class,
@@ -61,12 +61,6 @@ class ZeroRedundancyOptimizer(ZeroOptimizer):
         if self.inited:
             raise RuntimeError("the parameters are already sharded: pass lazy_init=True")
         self._sharding_groups = groups
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if not self.save_master_weights:
-            del state["sharded_master_weights"]
-        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.init_zero()

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from torch import Tensor
 
-Role = Literal["weight", "input", "output"]
+Role = Literal["weight", "input", "output", "check"]
 
 
 @dataclasses.dataclass(frozen=True)

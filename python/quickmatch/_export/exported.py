@@ -1,20 +1,16 @@
 """An exported model, and its directory on disk. docs/pjrt.md describes the format."""
 
 import dataclasses
-import json
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
+from quickmatch._export import directory
+from quickmatch._export.directory import MANIFEST, MODULE, WEIGHTS, path_of
 from quickmatch._export.entry import Entry
-
-FORMAT = "quickmatch-export"
-VERSION = 1
-MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.mlir", "weights.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,45 +24,33 @@ class Exported:
     def save(self, path: str | os.PathLike[str]) -> None:
         from safetensors.torch import save_file
 
-        directory = Path(path)
-        directory.mkdir(parents=True, exist_ok=True)
-        manifest = {
-            "format": FORMAT,
-            "version": VERSION,
+        def fill(folder: Path) -> None:
+            save_file(_unshared(self.weights), folder / WEIGHTS)
+            (folder / MODULE).write_text(self.stablehlo)
+            (folder / WEIGHTS).chmod((folder / MODULE).stat().st_mode)
+
+        entries = {
             "arguments": [dataclasses.asdict(entry) for entry in self.arguments],
             "results": [dataclasses.asdict(entry) for entry in self.results],
         }
-        # An earlier export stays in place until the new one has been written in full.
-        with tempfile.TemporaryDirectory(dir=directory) as scratch:
-            save_file(_unshared(self.weights), Path(scratch, WEIGHTS))
-            Path(scratch, MODULE).write_text(self.stablehlo)
-            Path(scratch, MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-            Path(scratch, WEIGHTS).chmod(Path(scratch, MODULE).stat().st_mode)
-            for name in (WEIGHTS, MODULE, MANIFEST):
-                os.replace(Path(scratch, name), directory / name)
+        directory.write(Path(path), entries, fill)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        directory = Path(path)
+        manifest, file = directory.read_manifest(Path(path)), path_of(Path(path), MANIFEST)
         try:
-            manifest = json.loads((directory / MANIFEST).read_text())
-            if manifest["format"] != FORMAT:
-                raise KeyError("format")
-            if manifest["version"] > VERSION:
-                raise ValueError(
-                    f"{directory} has version {manifest['version']} of the export format, but this "
-                    f"Quickmatch reads only up to version {VERSION}: install a newer one"
-                )
             arguments, results = (
                 tuple(Entry(**{**entry, "shape": tuple(entry["shape"])}) for entry in manifest[key])
                 for key in ("arguments", "results")
             )
-        except (json.JSONDecodeError, KeyError, TypeError) as error:
-            raise ValueError(f"{directory / MANIFEST} is not the manifest of an export") from error
-        stablehlo = (directory / MODULE).read_text()
-        return cls(stablehlo, arguments, results, load_file(directory / WEIGHTS))
+            stablehlo = (file := path_of(Path(path), MODULE)).read_text()
+            weights = load_file(file := path_of(Path(path), WEIGHTS))
+        except (KeyError, TypeError, UnicodeError, SafetensorError) as error:
+            raise ValueError(f"{file} is damaged: {error}") from error
+        return cls(stablehlo, arguments, results, weights)
 
     def to_jax(self, weights: Mapping[str, Tensor] | None = None) -> Callable[..., tuple[Any, ...]]:
         """A JAX function from the inputs, in order, to a tuple of the results.

@@ -18,6 +18,11 @@ def _as_array(tensor: Tensor, dtype: str) -> Any:
     return jnp.asarray(raw.view(jnp.dtype(dtype)).reshape(tensor.shape))
 
 
+def _require_valid(is_valid: Any) -> None:
+    if not is_valid:
+        raise IndexError("the exported model was given an index, or other value, out of range")
+
+
 def jax_function(
     text: str, arguments: Sequence[Entry], results: Sequence[Entry], weights: Mapping[str, Tensor]
 ) -> Callable[..., tuple[Any, ...]]:
@@ -53,6 +58,13 @@ def jax_function(
                 for entry, value in zip(wanted, inputs, strict=True)
             }
             values = fixed | given
-            return call(*(values[entry] for entry in arguments))
+            outputs = call(*(values[entry] for entry in arguments))
+        if results[-1].role != "check":
+            return outputs
+        if isinstance(outputs[-1], jax.core.Tracer):
+            jax.debug.callback(_require_valid, outputs[-1])
+        else:
+            _require_valid(outputs[-1])
+        return outputs[:-1]
 
     return function

@@ -101,7 +101,9 @@ def trace(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
             raise ValueError(f"cannot export a model that returns no tensor, but {type(returned)}")
         for name, value in outputs.items():
             _require_plain(name, value)
-        stablehlo, parameters = _C.export_graph(list(outputs.values()), arguments.placeholders)
+        stablehlo, parameters, has_checks = _C.export_graph(
+            list(outputs.values()), arguments.placeholders
+        )
 
     entries = []
     for index, parameter in enumerate(parameters):
@@ -112,4 +114,6 @@ def trace(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         else:
             entries.append(arguments.entries[parameter])
     results = tuple(Entry.of(name, "output", value) for name, value in outputs.items())
+    if has_checks:
+        results += (Entry("is_valid", "check", "bool", ()),)
     return Exported(stablehlo, tuple(entries), results, arguments.values)

@@ -14,13 +14,15 @@ import os
 import pickle
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
+import zipfile
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from quickmatch import _durable
 from quickmatch.distributed import job, zero_state
 from quickmatch.distributed.collectives import all_gather_bytes, barrier
 from quickmatch.distributed.zero import ZeroOptimizer
@@ -65,12 +67,9 @@ def save_checkpoint(
 
     def commit() -> None:
         manifest = {"version": zero_state.VERSION, "world_size": size, "save": number}
-        with _durable(folder / MANIFEST) as file:
-            file.write(json.dumps(manifest).encode() + b"\n")
-        _flush_directory(folder)
-        _flush_directory(root)
-        (folder / MANIFEST).replace(root / MANIFEST)
-        _flush_directory(root)
+        (folder / MANIFEST).write_text(json.dumps(manifest) + "\n")
+        _durable.flush_to_disk(folder, root)
+        _durable.replace(folder / MANIFEST, root / MANIFEST)
         for old in set(_saves(root)) - {number}:
             _remove_save(root / f"save-{old}")
 
@@ -89,7 +88,11 @@ def load_checkpoint(directory: Directory, model: nn.Module, optimizer: ZeroOptim
 
     At the world size that saved it, each rank also gets its own buffers and random state back.
     """
-    common, ranks = _read_save(Path(directory))
+    share = optimizer.shard_state()
+    common, ranks = _read_save(
+        Path(directory),
+        lambda rank, saved: rank == job.rank() or zero_state.overlap(share, saved["optimizer"]),
+    )
     weights, own = common["model"], None
     if len(ranks) == job.world_size():
         own = ranks[job.rank()]
@@ -105,7 +108,7 @@ def load_checkpoint(directory: Directory, model: nn.Module, optimizer: ZeroOptim
 
 def consolidate_checkpoint(directory: Directory) -> StateDict:
     """The "model", "optimizer" and "extra" of a checkpoint, whole and on the CPU."""
-    common, ranks = _read_save(Path(directory))
+    common, ranks = _read_save(Path(directory), lambda *_: True)
     return {**common, "optimizer": zero_state.consolidate(each["optimizer"] for each in ranks)}
 
 
@@ -136,29 +139,31 @@ def _remove_save(folder: Path) -> None:
             shutil.rmtree(folder)
 
 
-@contextlib.contextmanager
-def _durable(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _flush_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _write(path: Path, contents: StateDict) -> None:
-    with _durable(path) as file:
+    with path.open("wb") as file:
         torch.save(contents, file)
+    _durable.flush_to_disk(path)
     _read(path)  # an unreadable file should fail now, and not when the job restarts
 
 
+def _verify(path: Path, with_tensors: bool) -> None:
+    """`torch.save` writes a zip archive with checksums, which `torch.load` ignores."""
+    with path.open("rb") as file:
+        try:
+            archive = zipfile.ZipFile(file)
+            for record in archive.infolist():
+                is_tensor = PurePath(record.filename).parent.name == "data"
+                if record.CRC and (with_tensors or not is_tensor):  # a program can turn them off
+                    with archive.open(record) as contents:
+                        while contents.read(1 << 20):
+                            pass
+        except Exception as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+
+
 def _read(path: Path) -> StateDict:
+    """Maps the tensors, without reading or verifying them."""
+    _verify(path, with_tensors=False)
     try:
         return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
     except pickle.UnpicklingError as error:
@@ -182,9 +187,17 @@ def _read_manifest(root: Path) -> tuple[Path, int]:
     return root / f"save-{manifest['save']}", manifest["world_size"]
 
 
-def _read_save(root: Path) -> tuple[StateDict, list[StateDict]]:
+def _read_save(
+    root: Path, is_used: Callable[[int, StateDict], bool]
+) -> tuple[StateDict, list[StateDict]]:
+    """Verifies the tensors of only those ranks' files for which `is_used(rank, contents)`."""
     folder, size = _read_manifest(root)
-    return _read(folder / "common.pt"), [_read(folder / f"rank-{r}.pt") for r in range(size)]
+    _verify(folder / "common.pt", with_tensors=True)
+    ranks = [_read(folder / f"rank-{rank}.pt") for rank in range(size)]
+    for rank, contents in enumerate(ranks):
+        if is_used(rank, contents):
+            _verify(folder / f"rank-{rank}.pt", with_tensors=True)
+    return _read(folder / "common.pt"), ranks
 
 
 def _check_fits(saved: StateDict, own: StateDict) -> None:

@@ -37,6 +37,16 @@ def piece_shape(shape: Sequence[int], start: int, stop: int) -> tuple[int, ...]:
     return tuple(shape) if stop - start == math.prod(shape) else (stop - start,)
 
 
+def overlap(first: StateDict, second: StateDict) -> bool:
+    """Whether two shards have an element of some parameter in common."""
+    ranges = (
+        (info["range"], second["shape_info"][index]["range"])
+        for index, info in first["shape_info"].items()
+        if index in second["shape_info"]
+    )
+    return any(max(a[0], b[0]) < min(a[1], b[1]) for a, b in ranges)
+
+
 def as_shard(state: StateDict, shapes: Sequence[Sequence[int]]) -> StateDict:
     """Checks `state` against the parameters' shapes. An unsharded state becomes one shard."""
     if "base_state" in state or "version" in state:

@@ -7,6 +7,7 @@
 #include "bridge/capture/pending_graph.h"
 #include "bridge/device/transfers.h"
 #include "bridge/python/bindings.h"
+#include "ir/builder.h"
 #include "pjrt/text.h"
 
 namespace quickmatch::bridge {
@@ -20,7 +21,28 @@ std::string text_of(const Tensors& tensors) {
   return kWrite(std::move(pending.graph), pending.scalars);
 }
 
-// The module, and for each of its parameters an index into `inputs` or else the value that it has.
+// A module cannot throw. So if the graph has checks, it gets a last result that says whether they
+// all passed, and if not, its float results are NaN. Returns whether it has any.
+bool return_checks(Graph& graph) {
+  Value is_valid;
+  for (NodeId id = 0, size = graph.size(); id < size; ++id) {
+    if (graph[id].op != Op::Check) continue;
+    const Value passed(graph, graph[id].operands[0]);
+    is_valid = is_valid ? is_valid & passed : passed;
+  }
+  if (!is_valid) return false;
+  for (NodeId& output : graph.outputs) {
+    const Value value(graph, output);
+    if (!is_float(value.dtype())) continue;
+    const Value nan = full(graph, value.type(), std::numeric_limits<double>::quiet_NaN());
+    output = where(is_valid, value, nan).id();
+  }
+  graph.outputs.push_back(is_valid.id());
+  return true;
+}
+
+// The module; for each of its parameters, an index into `inputs` or else the value that it has;
+// and whether its last result is that of its checks.
 auto export_graph(const Tensors& outputs, const Tensors& inputs) {
   PendingGraph pending = pending_graph(outputs, inputs);
   const Graph& graph = pending.graph;
@@ -29,6 +51,9 @@ auto export_graph(const Tensors& outputs, const Tensors& inputs) {
     const Node& node = graph[id];
     TORCH_CHECK(node.op != Op::Call, "cannot export ", graph.host_call(node.ints[0])->name,
                 ": it runs on the host, and has no StableHLO");
+    TORCH_CHECK(node.op != Op::RandomBits,
+                "cannot export a model that draws random numbers, since every call would get the "
+                "same ones. Call eval() to turn dropout off, or pass the noise as an input");
     if (node.op != Op::Parameter) continue;
     const auto& [input, buffer] = pending.parameters[node.ints[0]];
     parameters[node.ints[0]] = input;
@@ -40,7 +65,9 @@ auto export_graph(const Tensors& outputs, const Tensors& inputs) {
     download(*buffer, 0, node.type.bytes(), value.mutable_data_ptr());
     parameters[node.ints[0]] = value;
   }
-  return std::pair(pjrt::stablehlo_text(std::move(pending.graph), pending.scalars), parameters);
+  const bool has_checks = return_checks(pending.graph);
+  return std::tuple(pjrt::stablehlo_text(std::move(pending.graph), pending.scalars), parameters,
+                    has_checks);
 }
 
 }  // namespace
