@@ -5,8 +5,11 @@ import copy
 import dataclasses
 import importlib.util
 import json
+import os
+import pickle
 import threading
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -192,6 +195,45 @@ def test_a_checkpoint_loads_on_the_cpu_with_its_ties(save, tmp_path):
     with pytest.raises(Exception, match="lambda"):
         save({"bad": lambda: None}, path)
     assert (torch.load(path)["step"], list(tmp_path.iterdir())) == (3, [path])
+
+
+def test_a_checkpoint_reaches_the_disk_before_it_replaces_the_last(tmp_path, monkeypatch):
+    path, flushed = tmp_path / "model.pt", []
+    monkeypatch.setattr(
+        os, "fsync", lambda file: flushed.append((os.fstat(file).st_ino, path.exists()))
+    )
+    xm.save(torch.ones(2, device="xla"), path)
+    assert flushed == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+def through_a_file(data, path):
+    serialization.save(data, path)
+    return serialization.load(path)
+
+
+def through_mesh_reduce(data, path):
+    return xm.mesh_reduce("tag", data, lambda all: all[0])
+
+
+class MakesADirectory:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("carry", [through_a_file, through_mesh_reduce])
+def test_numpy_numbers_are_unpickled_and_other_objects_are_not(carry, tmp_path):
+    path, allowed = tmp_path / "data.pt", torch.serialization.get_safe_globals()
+    data = {"loss": numpy.float32(0.5), "counts": numpy.eye(2, dtype=int), "done": numpy.True_}
+    assert repr(carry(data, path)) == repr(data)
+    with pytest.raises(pickle.UnpicklingError, match="mkdir"):
+        carry(MakesADirectory(tmp_path / "made"), path)
+    assert not (tmp_path / "made").exists()
+    with pytest.raises(ValueError, match="dtype object"):
+        carry(numpy.array([None]), path)
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
 
 
 Pair = collections.namedtuple("Pair", "x label")

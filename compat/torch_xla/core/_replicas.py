@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 import torch_xla
 from quickmatch import distributed
 from quickmatch.distributed.buckets import scaled
+from torch_xla.core._loading import load_safely
 
 __all__ = [
     "REDUCE_AND",
@@ -227,4 +228,4 @@ def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> A
     saved = io.BytesIO()
     torch.save(data, saved)
     payloads = rendezvous(tag, saved.getvalue())
-    return reduce_fn([torch.load(io.BytesIO(each), "cpu", weights_only=False) for each in payloads])
+    return reduce_fn([load_safely(io.BytesIO(each), "cpu") for each in payloads])

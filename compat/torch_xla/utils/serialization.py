@@ -3,10 +3,9 @@
 import os
 from typing import Any
 
-import torch
-
 from torch_xla import _unsupported
 from torch_xla.core import xla_model
+from torch_xla.core._loading import load_safely
 
 __getattr__ = _unsupported.missing_names(__name__)
 
@@ -18,4 +17,4 @@ def save(
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    return torch.load(path, weights_only=True)
+    return load_safely(path)
