@@ -14,6 +14,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves
+from torch.utils.dlpack import DLDeviceType
 
 from quickmatch import _C, _benchmark, _compile, _subclass_replay, xla
 from quickmatch._after_import import after_import
@@ -228,14 +230,18 @@ def swap_bytes_on_the_host() -> None:
     "torch.Tensor.__dlpack__ and __dlpack_device__",
     "They look for PyTorch/XLA's modules that share memory with CUDA, and fail obscurely.",
 )
-def refuse_dlpack() -> None:
-    def refuse(original: Callable[..., Any], self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.is_xla:  # type: ignore[attr-defined]
-            raise BufferError("a tensor on the xla device cannot share its memory: call .cpu()")
-        return original(self, *args, **kwargs)
+def follow_dlpack() -> None:
+    @_wraps(Tensor, "__dlpack_device__")
+    def _(original: Callable[..., Any], self: Tensor) -> Any:
+        return (DLDeviceType.kDLExtDev, 0) if _is_on_device(self) else original(self)
 
-    for name in ("__dlpack__", "__dlpack_device__"):
-        _wraps(Tensor, name)(refuse)
+    @_wraps(Tensor, "__dlpack__")
+    def _(original: Callable[..., Any], self: Tensor, **options: Any) -> Any:
+        if not _is_on_device(self):
+            return original(self, **options)
+        if options.get("dl_device") != (DLDeviceType.kDLCPU, 0) or options.get("copy") is False:
+            raise BufferError("a tensor on the xla device cannot share its memory: call .cpu()")
+        return original(self.cpu(), **{**options, "copy": True})  # which also marks it as a copy
 
 
 # PyTorch: torch.compile
@@ -279,6 +285,42 @@ def register_inductor_timer() -> None:
 
 
 # Processes and ranks
+
+
+@_patch(
+    "torch.multiprocessing.reductions.reduce_storage",
+    "Queues, pools and a DataLoader's workers pass a storage by moving it to shared memory.",
+)
+def copy_storages_to_other_processes() -> None:
+    def reduce(storage: UntypedStorage) -> Any:
+        if storage.device.type == "xla":
+            return _storage_on_device, (storage.cpu(),)
+        return torch.multiprocessing.reductions.reduce_storage(storage)
+
+    ForkingPickler.register(UntypedStorage, reduce)
+
+
+def _storage_on_device(storage: UntypedStorage) -> Any:
+    return storage.to(device=torch.device("xla"))
+
+
+@_patch(
+    "torch.UntypedStorage.share_memory_ and is_shared",
+    "They take any device's memory to be shared, so another process's updates would be lost.",
+)
+def refuse_to_share_memory() -> None:
+    _wraps(UntypedStorage, "is_shared")(
+        lambda original, self: self.device.type != "xla" and original(self)
+    )
+
+    @_wraps(UntypedStorage, "share_memory_")
+    def _(original: Callable[..., Any], self: UntypedStorage) -> Any:
+        if self.device.type == "xla":
+            raise RuntimeError(
+                "processes cannot share a tensor on the xla device: share it on the CPU, or train "
+                "with quickmatch.distributed"
+            )
+        return original(self)
 
 
 @_patch("os.fork", "A child would wait for ever for a graph that a parent's thread was running.")

@@ -17,9 +17,11 @@ import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
 from unittest import mock
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -125,13 +127,8 @@ def swap_bytes_on_the_host() -> None:
 
 
 @program
-def refuse_dlpack() -> None:
-    try:
-        torch.from_dlpack(torch.ones(2).to("xla"))
-    except BufferError as error:
-        assert "call .cpu()" in str(error)
-    else:
-        raise AssertionError("the tensor's memory was shared")
+def follow_dlpack() -> None:
+    assert numpy.from_dlpack(torch.ones(2).to("xla"), device="cpu").tolist() == [1, 1]
 
 
 @program
@@ -181,6 +178,20 @@ def use_one_thread_after_fork() -> None:
     x = torch.ones(1 << 20).to("xla")
     (x + 1).cpu().sum()
     assert_in_child(lambda: (x + 1).cpu().sum().item() == 2 << 20)
+
+
+@program
+def copy_storages_to_other_processes() -> None:
+    assert ForkingPickler.loads(ForkingPickler.dumps(torch.ones(2).to("xla"))).tolist() == [1, 1]
+
+
+@program
+def refuse_to_share_memory() -> None:
+    try:
+        torch.ones(2).to("xla").share_memory_()
+    except RuntimeError:
+        return
+    raise AssertionError("it seemed to be shared")
 
 
 @program
