@@ -195,6 +195,34 @@ def test_autocast(dtype):
     torch.testing.assert_close(wide.cpu(), expected, atol=5e-3, rtol=0)
 
 
+AUTOCAST_ON_THE_CPU = {
+    "fft": lambda x: torch.fft.rfft(x).abs(),
+    "solve": lambda x: torch.linalg.solve(x, x.float()),
+    "svd": torch.linalg.svdvals,
+    "quantile": lambda x: x.quantile(0.3),
+    "stft": lambda x: x.stft(4, window=x[0], return_complex=True).abs(),
+    "same padding": lambda x: nn.functional.conv1d(x, x[:, :, None].float(), padding="same"),
+    "index_copy": lambda x: x.index_copy(0, x.new_ones(1).long(), x[:1].float()),
+}
+
+
+@pytest.mark.parametrize("name", AUTOCAST_ON_THE_CPU)
+def test_autocast_has_the_rules_that_the_cpu_needs(name):
+    def program(device):
+        x = (torch.randint(4, (4, 4)) + 9 * torch.eye(4)).to(device, torch.bfloat16)
+        with torch.autocast(device, torch.bfloat16):
+            return AUTOCAST_ON_THE_CPU[name](x)
+
+    assert_as_eager(program)
+
+
+def test_autocast_takes_a_norm_in_float32_unless_told_otherwise():
+    x = torch.full((2, 64), 2e4, dtype=torch.float16).to("xla")
+    with torch.autocast("xla", torch.float16):
+        assert x.norm(2, dim=1).tolist() == [16e4, 16e4]
+        assert torch.linalg.vector_norm(x[0, :4], dtype=torch.float16).item() == 4e4
+
+
 def test_a_gradient_scaler_skips_an_overflowing_step():
     def program(device):
         weight = nn.Parameter(torch.ones(2, device=device))
