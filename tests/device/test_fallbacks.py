@@ -1,5 +1,7 @@
 """Operators without a lowering, custom operators, and the modes that watch them."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -183,3 +185,23 @@ def test_settings_choose_the_mode_and_dump_each_new_graph(tmp_path):
 def test_a_bad_setting_is_refused_with_the_good_ones():
     error = run_script("import quickmatch", QUICKMATCH_MODE="fast").stderr
     assert "QUICKMATCH_MODE is 'fast', but must be compile, strict, reference or check" in error
+
+
+@pytest.mark.parametrize("fill", [partial(torch.arange, 6), partial(torch.linspace, 0, 1, 6)])
+def test_a_range_fills_an_out_tensor_of_another_shape_as_it_is(fill):
+    def program(device):
+        board = torch.full((3, 4), -1.0, device=device)
+        return board, fill(out=board[:, :2])
+
+    assert_as_eager(program)
+
+
+@pytest.mark.parametrize("test", [torch.any, torch.all, torch.signbit, torch.isposinf])
+def test_some_bool_results_refuse_a_float_out_tensor(test):
+    with pytest.raises(RuntimeError, match=r"[Bb]ool"):
+        test(torch.ones(2, device="xla"), out=torch.empty(0, device="xla"))
+
+
+def test_a_comparison_takes_a_float_out_tensor():
+    x = torch.arange(3.0)
+    assert_as_eager(lambda device: torch.gt(x.to(device), 1, out=torch.empty(3, device=device)))

@@ -169,7 +169,7 @@ Geometry result_geometry(const Arguments& arguments, const LoweringCall& lowered
 // Operators differ in whether an out= form may cast its result, so such calls fall back.
 Value cast_to_target(const Operator& op, Value value, const at::Tensor& target) {
   const at::ScalarType type = to_scalar_type(value.dtype());
-  const bool may_cast = type == at::kBool || op.form == Form::InPlace;
+  const bool may_cast = op.form == Form::InPlace;
   const std::optional<DType> dtype = to_dtype(target.scalar_type());
   if (!dtype || target.is_neg() ||
       (type != target.scalar_type() && !(may_cast && at::canCast(type, target.scalar_type())))) {
@@ -290,6 +290,9 @@ std::shared_ptr<Signature> Analysis::lower(const std::optional<ResultMetadata>& 
       written[targets[index]] = cast_to_target(op_, value, target);
       if (to_dims(target.sizes()) == value.shape()) continue;
       decline_unless(op_.form == Form::Out, "its result does not have the shape of `self`");
+      // Most operators resize such a tensor, but some, like arange, fill it as it is.
+      decline_unless(target.numel() != value.elements() || target.numel() == 0,
+                     "its out= tensor has as many elements in another shape");
       signature->resizes.emplace_back(targets[index],
                                       result_geometry(arguments_, lowered, index, value, meta));
     }
