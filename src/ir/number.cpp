@@ -31,10 +31,9 @@ int64_t wrap_to(DType dtype, int64_t value) {
 
 double round_to(DType dtype, double value) {
   if (dtype == DType::F64) return value;
-  const double single = static_cast<float>(value);
-  if (dtype == DType::F16) return round_to_format(single, 11, 16);
-  if (dtype == DType::BF16) return round_to_format(single, 8, 128);
-  return single;
+  if (dtype == DType::F16) return round_to_format(value, 11, 16);
+  if (dtype == DType::BF16) return round_to_format(value, 8, 128);
+  return static_cast<float>(value);
 }
 
 int64_t least_integer(DType dtype) {

@@ -10,7 +10,7 @@ namespace quickmatch {
 // `value` wrapped around to an integer type, and extended again. To bool it is `value != 0`.
 int64_t wrap_to(DType dtype, int64_t value);
 
-// The nearest value of a float type. As in PyTorch, the way to a half type leads through f32.
+// The nearest value of a float type.
 double round_to(DType dtype, double value);
 
 // The least and the greatest value of bool or of an integer type. u64's greatest is -1.

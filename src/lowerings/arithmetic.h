@@ -1,6 +1,8 @@
 // Small formulas that several lowerings share.
 #pragma once
 
+#include <functional>
+
 #include "lowerings/promotion.h"
 #include "lowerings/shapes.h"
 
@@ -18,6 +20,24 @@ inline Value is_nan(Value x) { return not_equal(x, x); }
 inline Value mean(Value x, DimsRef dims, bool keep_dims = false) {
   return sum(x, dims, keep_dims) / elements_along(x, dims);
 }
+// The second pass also measures the error of the first one's mean, and takes it out. So equal
+// values have exactly their own mean, and no variance. `average` is the mean that is meant, and
+// `spread` broadcasts its result back to the shape of `x`.
+struct Moments {
+  Moments(Value x, auto average, auto spread) {
+    const Value rough = average(x);
+    const Value centered = x - spread(rough);
+    const Value error = average(centered);
+    center = rough + error;
+    variance = maximum(average(square(centered)) - square(error), 0);
+  }
+  // The reduced dimensions are kept.
+  Moments(Value x, DimsRef dims)
+      : Moments(x, [&](Value y) { return mean(y, dims, true); }, std::identity()) {}
+
+  Value center, variance;
+};
+
 Value sign(Value x);  // zero for NaN
 Value sign_bit(Value x);
 Value copy_sign(Value magnitude, Value sign);

@@ -131,7 +131,13 @@ AttentionGrads expand_grad(const AttentionStyle& style, Value grad, const Attent
   for (int64_t first = (grad.size(2) - 1) / rows * rows; first >= 0; first -= rows) {
     const Block block(inputs, first, rows);
     const Value dy = block.of_queries(grad);
-    const Value weights = exp(block.scores(style) - block.of_queries(forward.log_sum_exp));
+    Value weights = exp(block.scores(style) - block.of_queries(forward.log_sum_exp));
+    // Where a huge bias hides a whole row, the logarithm of its sum is lost in rounding. Eager's
+    // fused kernel has that error too, but with dropout eager does not use that kernel.
+    if (inputs.bias && inputs.dropout > 0) {
+      const Value total = sum(weights, {kColumns}, true);
+      weights = weights * (1 / where(equal(total, 0), 1, total));
+    }
     const Value weight_grads =
         style.multiply(dy, transpose(block.of_keys(inputs.value), kRows, kColumns), false);
     const Value score_grads =

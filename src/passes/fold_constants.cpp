@@ -86,7 +86,8 @@ Folded fold_conversion(const Node& source, DType to) {
   const bool is_exact = std::abs(value) < 0x1p53;
   if (!is_float(source.type.dtype)) {
     if (!is_float(to)) return source.ints[0];
-    return is_exact ? Folded(value) : std::nullopt;
+    // As in PyTorch, an integer's way to a half type leads through f32.
+    return is_exact ? Folded(is_half(to) ? round_to(DType::F32, value) : value) : std::nullopt;
   }
   if (!is_integer(to)) return value;
   // What a float out of range becomes is the processor's business.

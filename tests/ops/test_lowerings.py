@@ -149,3 +149,55 @@ def test_bad_values_raise_eagers_exception(program):
 
     with pytest.raises(type(eager_error(run))):
         run("xla")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("length", [7, 768])
+def test_equal_values_have_no_variance(dtype, length):
+    values = torch.tensor([0.1, 0.7, 3.3, 0.45, -9.1e6], dtype=dtype)
+    x = values[:, None].repeat(1, length).to("xla")
+    variance, mean = torch.var_mean(x, 1)
+    assert torch.equal(mean.cpu(), values)
+    zeros = [
+        variance,
+        x.std(1),
+        functional.layer_norm(x, [length], eps=1e-12),
+        functional.group_norm(x[None], 5, eps=1e-12),
+        functional.batch_norm(x.T, None, None, training=True, eps=1e-12),
+    ]
+    assert [each.count_nonzero().item() for each in zeros] == [0] * 5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e20, 1e37, 1e-30])
+def test_the_deviation_of_extreme_values(dtype, size):
+    x = (torch.randn(4, 100) * size).to(dtype)
+    expected = x.double().std(1).to(dtype)
+    torch.testing.assert_close(x.to("xla").std(1).cpu(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_double_is_rounded_once_to_a_half(dtype):
+    halves = torch.arange(-(2**15), 2**15).short().view(dtype).double()
+    ties = (halves + halves.roll(1)) / 2
+    x = torch.cat([ties, ties * (1 + 2**-40), ties * (1 - 2**-40), halves, halves * 1e300])
+    assert_as_eager(lambda device: x.to(device).to(dtype), rtol=0, atol=0)
+    number = 1 + torch.finfo(dtype).eps / 2 + 2**-40
+    assert_as_eager(
+        lambda device: torch.full([3], number, dtype=dtype, device=device), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("mask", [torch.finfo().min, -1e9, -torch.inf])
+def test_the_gradient_of_attention_with_rows_that_are_masked_whole(mask):
+    bias = torch.zeros(16, 16)
+    bias[:4] = mask
+
+    def attend(*inputs):
+        return functional.scaled_dot_product_attention(*inputs, bias.to(inputs[0].device), 1e-12)
+
+    def program(device):
+        inputs = [torch.randn(1, 2, 16, 8).to(device).requires_grad_() for _ in range(3)]
+        return torch.autograd.grad(attend(*inputs).square().sum(), inputs)
+
+    assert_as_eager(program, rtol=1e-4, atol=1e-5)

@@ -60,10 +60,20 @@ Lanes float_to_integer(Lanes x, DType to) {
   return x.to_integer(through_i64 ? 64 : 32).resized(bits);
 }
 
+// Truncates, and sets the last bit if anything was lost. Rounding that to a half type then gives
+// what rounding `x` itself would.
+Lanes f64_to_odd_f32(Lanes x) {
+  const Lanes nearest = x.resized(32);
+  const Lanes back = nearest.resized(64);
+  const Lanes truncated = nearest.as_integer() - (abs(back) > abs(x)).resized(32);
+  return (truncated | back.differs(x).resized(32)).as_float();
+}
+
 Lanes convert(Lanes x, DType from, DType to) {
   if (from == to) return x;
   if (from == DType::BF16) return convert(bf16_to_f32(x), DType::F32, to);
   if (from == DType::F16) return convert(f16_to_f32(x), DType::F32, to);
+  if (from == DType::F64 && is_half(to)) return convert(f64_to_odd_f32(x), DType::F32, to);
   if (to == DType::BF16) return f32_to_bf16(convert(x, from, DType::F32));
   if (to == DType::F16) return f32_to_f16(convert(x, from, DType::F32));
   if (to == DType::Bool) return x.differs(0);

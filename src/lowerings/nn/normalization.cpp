@@ -20,14 +20,11 @@ DType parameter_type(Value x, Values parameters, DimsRef shape) {
   return dtype.value_or(x.dtype());
 }
 
-// The reduced dimensions are kept.
-struct Statistics {
+struct Statistics : Moments {
   Statistics(Value x, DimsRef dims, Scalar eps)
-      : center(mean(x, dims, true)),
-        variance(mean(square(x - center), dims, true)),
-        scale(1 / sqrt(variance + eps.as(x.dtype()))) {}
+      : Moments(x, dims), scale(1 / sqrt(variance + eps.as(x.dtype()))) {}
 
-  Value center, variance, scale;
+  Value scale;
 };
 
 Value times(Value x, Value weight) { return weight ? x * weight : x; }
@@ -118,11 +115,11 @@ const Registrar groups([] {
     const DType saved = parameter_type(input, {weight, bias}, {channels});
     const Groups split(input, batch, channels, area, count);
     const Value x = widen(input);
-    const Value center = split.group_means(split.channel_sums(x));
-    const Value centered = x - split.broadcast(center);
-    const Value variance = split.group_means(split.channel_sums(square(centered)));
+    const auto [center, variance] = Moments(
+        x, [&](Value y) { return split.group_means(split.channel_sums(y)); },
+        [&](Value y) { return split.broadcast(y); });
     const Value scale = 1 / sqrt(variance + eps.as(x.dtype()));
-    const Value y = affine(centered, split.broadcast(scale, widen(weight)),
+    const Value y = affine(x - split.broadcast(center), split.broadcast(scale, widen(weight)),
                            bias ? aligned_at(widen(bias), 1, x.rank()) : bias);
     call.lay_out(0, Strides::MemoryFormat, input);
     return std::array{convert(y, input.dtype()), convert(center, saved), convert(scale, saved)};

@@ -95,15 +95,18 @@ void lower_any_or_all(const std::string& name, Combiner combiner) {
 std::array<Value, 2> moments(Value input, const OptionalDims& given_dims,
                              std::optional<double> correction, bool keep_dims, bool is_std) {
   const Math math(Floats, {input});
-  const Value x = math(input);
+  // As in eager, the squares of large floats do not overflow. Those of f16 cannot.
+  const Value x = convert(input, input.dtype() == DType::F16 ? DType::F32 : DType::F64);
   const Dims dims = reduced_dims(x, given_dims);
-  const double degrees_of_freedom =
-      static_cast<double>(elements_along(x, dims)) - correction.value_or(1);
+  const auto count = static_cast<double>(elements_along(x, dims));
+  const double degrees_of_freedom = count - correction.value_or(1);
   decline_unless(degrees_of_freedom > 0, "it has no degrees of freedom, of which eager warns");
-  const Value center = mean(x, dims, true);
-  const Value variance = sum(square(x - center), dims, keep_dims) / degrees_of_freedom;
-  return {math.result(is_std ? sqrt(variance) : variance),
-          math.result(reshape(center, variance.shape()))};
+  const auto [center, variance] = Moments(x, dims);
+  const Value corrected = variance * (count / degrees_of_freedom);
+  const auto result = [&](Value y) {
+    return math.result(keep_dims ? y : reshape(y, sum(x, dims).shape()));
+  };
+  return {result(is_std ? sqrt(corrected) : corrected), result(center)};
 }
 
 Value norm(Value x, double p, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
