@@ -1,5 +1,8 @@
 """Pretrained models, loaded by name and unmodified, on real sentences and a real picture."""
 
+from functools import partial
+from pydoc_data.topics import topics
+
 import pytest
 import timm
 import torch
@@ -11,7 +14,6 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import quickmatch  # noqa: F401
 from examples import chat, paged_decoding, semantic_search
-from support import ROOT
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -102,21 +104,30 @@ def similarities(model, device):
     return (embeddings @ embeddings.T).cpu()
 
 
-def perplexity(model, device):
+def perplexity(model, device, windows):
     tokenizer = download(AutoTokenizer.from_pretrained, SMOLLM)
-    text = tokenizer((ROOT / "LICENSE").read_text(), return_tensors="pt")["input_ids"]
-    sentences = tokenizer(" ".join(semantic_search.SENTENCES), return_tensors="pt")["input_ids"]
-    text = torch.cat([sentences, text], 1)[:, :512].to(device)
-    return model(text, labels=text).loss.exp().cpu()
+    text = " ".join(" ".join(topics.values()).split())[:100_000]
+    tokens = tokenizer(text, return_tensors="pt")["input_ids"][0, : windows * 256].to(device)
+    losses = [model(each, labels=each).loss.cpu() for each in tokens.view(windows, 1, 256)]
+    return torch.stack(losses).mean().exp()
+
+
+def quick_int_mm(a, b, original=torch._int_mm):
+    """The same integers. Without VNNI, eager's own kernel would take a quarter of an hour."""
+    return original(a, b) if a.is_xla else (a.double() @ b.double()).int()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["int8", "int4", "int8 dynamic", "int4 dynamic"])
 @torch.no_grad()
-def test_quantized_models_score_within_a_hundredth_of_eager(scheme):
+def test_quantized_models_score_within_a_hundredth_of_eager(scheme, monkeypatch):
+    monkeypatch.setattr(torch, "_int_mm", quick_int_mm)
+    # With quantized activations, any change of rounding moves one window's perplexity by about 2%,
+    # as between eager's own implementations of attention.
+    over_enough_text = partial(perplexity, windows=64 if "dynamic" in scheme else 2)
     for load, name, score, tolerances in [
         (AutoModel, semantic_search.MODEL, similarities, {"rtol": 0, "atol": 0.01}),
-        (AutoModelForCausalLM, SMOLLM, perplexity, {"rtol": 0.01, "atol": 0}),
+        (AutoModelForCausalLM, SMOLLM, over_enough_text, {"rtol": 0.01, "atol": 0}),
     ]:
         model = download(load.from_pretrained, name, dtype=torch.bfloat16)
         quantize_(model, TORCHAO[scheme]())
