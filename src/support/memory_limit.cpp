@@ -14,7 +14,8 @@ int64_t cgroup_memory_limit(const std::string& root) {
                                            std::getline(groups, controllers, ':') &&
                                            std::getline(groups, group);) {
     if (!controllers.empty() && controllers != "memory") continue;
-    const std::string mount = root + "/sys/fs/cgroup/" + controllers;
+    const std::string mount =
+        root + (controllers.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory");
     const char* const file = controllers.empty() ? "/memory.max" : "/memory.limit_in_bytes";
     // A container may see its own group at the top, and not under the path that it is told.
     for (size_t end = group.size(); end != std::string::npos; end = group.rfind('/')) {
