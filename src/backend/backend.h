@@ -18,6 +18,14 @@ class CheckFailed : public Error {
   int32_t origin;
 };
 
+// A backend declines a graph, because running its operations one by one would be quicker than
+// compiling it, until that has been done this many times.
+class SlowToCompile : public Error {
+ public:
+  explicit SlowToCompile(int64_t runs) : Error("it is slow to compile"), break_even_runs(runs) {}
+  int64_t break_even_runs;
+};
+
 // Immutable bytes on a device. An update in place yields a new Buffer that takes over the memory.
 // So whatever a backend derives from the bytes, such as prepacked weights, can be kept with the
 // Buffer. A Buffer keeps alive whatever it needs of its backend.
@@ -41,13 +49,21 @@ struct Argument {
   int32_t successor = -1;  // the output that is the same storage's next value, if any
 };
 
+// A kernel's tasks, in order. Its threads would take equal runs of them, and then help each other.
+struct TaskTimes {
+  int threads = 1;
+  std::vector<double> seconds;
+};
+
 // Notified of each kernel or host call of a run, by a backend that can see them.
 class KernelObserver {
  public:
   virtual ~KernelObserver() = default;
   // `origins` are those of the nodes that the kernel materializes, not of those that it inlines.
   // `producers` are the positions, in this run, of the kernels whose results it uses.
-  virtual void begin(std::span<const int32_t> origins, std::span<const int32_t> producers) = 0;
+  // If it returns a place for their times, the kernel's tasks run one at a time.
+  virtual TaskTimes* begin(std::span<const int32_t> origins,
+                           std::span<const int32_t> producers) = 0;
   virtual void end() = 0;
 };
 

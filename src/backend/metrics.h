@@ -9,6 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "backend/time_ledger.h"
+
 namespace quickmatch {
 
 // The reference stays valid for ever, so hot paths keep it in a static.
@@ -26,15 +28,16 @@ struct Metric {
 
 void add_sample(std::string_view name, double value);
 
-// Adds its own lifetime, in nanoseconds, to a metric.
+// Adds its own lifetime, in nanoseconds, to a metric, and charges it to an activity.
 class Timed {
  public:
-  explicit Timed(std::string_view name) : name_(name) {}
+  Timed(std::string_view name, Activity activity) : charge_(activity), name_(name) {}
   ~Timed();
   Timed(const Timed&) = delete;
   Timed& operator=(const Timed&) = delete;
 
  private:
+  Charge charge_;
   std::string_view name_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };

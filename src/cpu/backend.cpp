@@ -39,8 +39,10 @@ class CpuBackend final : public Backend {
   }
 
   BufferRef adopt(HostMemory data, const Type& type) override {
-    return std::make_shared<HostBuffer>(with_read_slack(std::move(data), type.bytes()),
-                                        type.bytes(), pool_);
+    const auto buffer = std::make_shared<HostBuffer>(with_read_slack(std::move(data), type.bytes()),
+                                                     type.bytes(), pool_);
+    buffer->mark_adopted();
+    return buffer;
   }
 
   std::shared_ptr<const Executable> compile(Graph graph) override {

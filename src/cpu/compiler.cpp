@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 
+#include "cpu/compile_time.h"
 #include "cpu/pipeline.h"
 #include "cpu/runtime/executable.h"
 #include "ir/builder.h"
@@ -56,12 +57,14 @@ Compiler::Compiler(PoolRef pool, Target target, Warn warn)
 std::shared_ptr<const Executable> Compiler::compile(Graph graph, const ArgumentBounds& bounds,
                                                     FirstWithRoom room) {
   const Target target = current_target();
-  if (!may_meet_unchecked_dots(graph)) {
-    return make_executable(plan_for(std::move(graph), bounds, target, room), jit_, target, pool_);
-  }
-  const Program program = plan_for(graph, bounds, target, room);
-  return check_dots(program) ? make_executable(program, jit_, target, pool_)
-                             : compile(std::move(graph), bounds, room);
+  const bool may_decline = graph.may_be_declined && !graph.numerics.is_reproducible;
+  const NodeId nodes = graph.size();
+  const std::optional<Graph> kept =
+      may_meet_unchecked_dots(graph) ? std::optional(graph) : std::nullopt;
+  const Program program = plan_for(std::move(graph), bounds, target, room);
+  if (may_decline) decline_if_slow_to_compile(program, nodes);
+  if (kept && !check_dots(program)) return compile(*kept, bounds, room);
+  return make_executable(program, jit_, target, pool_);
 }
 
 Program Compiler::plan_for(Graph graph, const ArgumentBounds& bounds, Target target,

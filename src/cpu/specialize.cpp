@@ -85,13 +85,15 @@ class SpecializedExecutable final : public Executable {
     if (const auto* known = variants_.find(key)) return *known;
     lock.unlock();
     std::optional<Timed> timed;
-    if (!arguments.empty()) timed.emplace("CompileTime");  // or else the caller is timing it
+    if (!arguments.empty())
+      timed.emplace("CompileTime", Activity::Planning);  // or else the caller is timing it
     ArgumentBounds bounds;
     for (size_t index = 0; index < found.size(); ++index)
       bounds[graph_[weights_[index]].ints[0]] = found[index];
     const bool has_room = std::ranges::any_of(pitches, std::identity());
     Graph graph = has_room ? with_room(graph_, appends_, pitches, room.index) : graph_;
     graph.numerics.convolves_directly |= convolves_directly;
+    graph.may_be_declined &= !convolves_directly;  // which is compiled during a run
     std::shared_ptr<const Executable> variant =
         compiler_->compile(std::move(graph), bounds, has_room ? room : FirstWithRoom());
     if (graph_.size() >= kLargeGraph) release_freed_heap();
@@ -122,6 +124,7 @@ std::shared_ptr<const Executable> compile_specialized(Graph graph,
   std::vector<NodeId> weights = quantized_weights(graph);
   std::vector<Append> appends = find_appends(graph);
   const bool needs_arguments = !weights.empty() || !appends.empty();
+  graph.may_be_declined &= !needs_arguments;
   if (!needs_arguments && !has_any(graph, {Op::Conv, Op::ConvInputGrad, Op::ConvWeightGrad}))
     return compiler->compile(std::move(graph));
   auto executable = std::make_shared<SpecializedExecutable>(

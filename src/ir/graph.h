@@ -95,13 +95,15 @@ class Graph {
     Graph graph;
     graph.host_calls_ = host_calls_;
     graph.numerics = numerics;
+    graph.may_be_declined = may_be_declined;
     graph.nodes_.reserve(2 * nodes_.size());
     return graph;
   }
 
   std::vector<NodeId> outputs;
   Numerics numerics;
-  int32_t current_origin = -1;  // the builder stamps this on each node that it adds
+  bool may_be_declined = false;  // by a backend that would be slow to compile it
+  int32_t current_origin = -1;   // the builder stamps this on each node that it adds
 
  private:
   std::vector<Node> nodes_;

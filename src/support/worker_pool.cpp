@@ -12,6 +12,8 @@
 #include <thread>
 #include <utility>
 
+#include "support/spin.h"
+
 namespace quickmatch {
 namespace {
 
@@ -21,14 +23,6 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kSpinTime(2);
 
 thread_local void* current_state = nullptr;
-
-// One turn of a wait. It yields now and then, in case the awaited thread needs this core.
-void spin(unsigned& turns) {
-  if (++turns % 128 == 0) return std::this_thread::yield();
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#endif
-}
 
 }  // namespace
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import quickmatch
+from support import assert_as_eager
 
 DTYPES = [torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]
 SEEDS = [
@@ -213,3 +214,38 @@ def test_group_norm_of_large_images_with_narrow_groups(layout, affine):
     x = (torch.randn(2, 12, 30, 21) + 3).to(memory_format=layout)
     parameters = [torch.randn(12), torch.randn(12)] if affine else []
     assert_accurate(lambda x, *rest: F.group_norm(x, 4, *rest), [x, *parameters])
+
+
+@pytest.fixture(params=[2, 12])
+def some_threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    quickmatch.sync()
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("some_threads")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(9, 8192, 24), (40, 10_002, 33), (130, 300, 210), (50, 64, 700), (500, 96, 40)],
+)
+def test_products_that_threads_share_by_rows_columns_or_terms(rows, depth, columns, dtype):
+    def program(device):
+        a, b = (torch.randint(-2, 3, (n, depth)).to(device, dtype) for n in (rows, columns))
+        return a @ b.t(), a.t().contiguous().t() @ (b + 1).t().contiguous()
+
+    assert_as_eager(program, atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("some_threads")
+@pytest.mark.parametrize(("batch", "kernel"), [(1, 1), (7, 5), (20, 3)])
+def test_convolutions_that_threads_share(batch, kernel):
+    def program(device):
+        x = torch.randint(-2, 3, (batch, 8, 70, 66)).float().to(device).requires_grad_()
+        weight = torch.randint(-2, 3, (24, 8, kernel, kernel)).float().to(device).requires_grad_()
+        y = torch.conv2d(x, weight, padding=kernel // 2)
+        return y, torch.autograd.grad(y, (x, weight), y.detach().sign())
+
+    assert_as_eager(program, atol=0, rtol=0)

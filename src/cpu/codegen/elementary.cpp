@@ -283,6 +283,36 @@ Lanes positive_pow(Lanes size, Lanes exponent) {
   return exp(with_log_limits(wide, log_of(split_normal(wide))) * exponent.resized(64)).resized(32);
 }
 
+// For a slope from 0 to 1.
+Lanes small_arctangent(Lanes slope) {
+  if (!is_double(slope)) {
+    return odd_series(slope, {-0.333331525, 0.199937686, -0.142110243, 0.106658928, -0.0755199343,
+                              0.0432094261, -0.0163665209, 0.00292035984});
+  }
+  // Past the tangent of pi / 8, the angle is measured from the diagonal.
+  constexpr double kQuarterPiLow = 0x1.1a62633145c07p-55;
+  const Lanes is_high = slope > std::numbers::sqrt2 - 1;
+  const Lanes angle = odd_series(
+      where(is_high, (slope - 1) / (slope + 1), slope),
+      {-0.3333333333333333, 0.19999999999995513, -0.1428571428466518, 0.11111111015146714,
+       -0.0909090457366906, 0.07692183087342026, -0.06664509989818045, 0.058581362519061465,
+       -0.05085383488842831, 0.03922974453661223, -0.019174543572021332});
+  return where(is_high, (angle + kQuarterPiLow) + pi / 4, angle);
+}
+
+// For |r| <= pi / 4: the tangent, or where `is_odd` the negated cotangent. Lambert's continued
+// fraction, cut after the term 17, gives tan(r) = r + r^3 * p(r^2) / q(r^2).
+Lanes small_tangent(Lanes r, Lanes is_odd) {
+  const Lanes square = r * r;
+  const Lanes ratio = is_double(r)
+                          ? polynomial(square, {11486475, -810810, 12870, -44}) /
+                                polynomial(square, {34459425, -16216200, 945945, -13860, 45})
+                          : polynomial(square, {0.333331048, 0.133401603, 0.0532979555,
+                                                0.0248358827, 0.00246811961, 0.00977127533});
+  const Lanes tangent = mul_add(square * r, ratio, r);
+  return where(is_odd, r.like(-1) / tangent, tangent);
+}
+
 struct Parity {
   Lanes is_whole;
   Lanes is_odd;
@@ -377,15 +407,11 @@ Lanes cos(Lanes x) {
 }
 
 Lanes tan(Lanes x) {
-  if (is_double(x)) return call_libm("tan", {x});
+  if (is_double(x) && !x.has_fma()) return call_libm("tan", {x});
   const Lanes rounded = mul_add(abs(x), 2 / pi, format_of(x).rounder());
   const Lanes rest = subtract_turns(abs(x), (rounded - format_of(x).rounder()) * 0.5);
-  const Lanes tangent = odd_series(
-      rest, {0.333331048, 0.133401603, 0.0532979555, 0.0248358827, 0.00246811961, 0.00977127533});
-  const Lanes odd = (rounded.as_integer() << 31) < 0;
-  const auto in_f64 = [](Lanes y) { return y.has_fma() ? sin(y) / cos(y) : tan(y); };
-  return with_large_angles("tan", in_f64, x,
-                           times_sign_of(x, where(odd, x.like(-1) / tangent, tangent)));
+  const Lanes is_odd = (rounded.as_integer() << (x.bits() - 1)) < 0;
+  return with_large_angles("tan", tan, x, times_sign_of(x, small_tangent(rest, is_odd)));
 }
 
 Lanes pow(Lanes base, Lanes exponent) {
@@ -400,21 +426,26 @@ Lanes pow(Lanes base, Lanes exponent) {
 }
 
 Lanes atan2(Lanes y, Lanes x) {
-  if (is_double(x)) return call_libm("atan2", {y, x});
   const Lanes across = abs(x);
   const Lanes up = abs(y);
   const Lanes steep = up > across;
   const Lanes quotient = where(steep, across, up) / where(steep, up, across);
   // Two zeros, or two infinities, have no quotient.
   const Lanes slope = where(up.equals(across), where(up.equals(0), 0, x.like(1)), quotient);
-  Lanes angle = odd_series(slope, {-0.333331525, 0.199937686, -0.142110243, 0.106658928,
-                                   -0.0755199343, 0.0432094261, -0.0163665209, 0.00292035984});
+  Lanes angle = small_arctangent(slope);
   angle = where(steep, x.like(pi / 2) - angle, angle);
   return with_sign_of(y, where(x.as_integer() < 0, x.like(pi) - angle, angle));
 }
 
 Lanes fmod(Lanes x, Lanes y) {
-  if (is_double(x)) return call_libm("fmod", {x, y});
+  if (is_double(x)) {
+    if (!x.has_fma()) return call_libm("fmod", {x, y});
+    // Rounding may carry the quotient up to the next integer, but no further.
+    const Lanes whole = (abs(x) / abs(y)).apply(llvm::Intrinsic::trunc);
+    const Lanes rest = mul_add(-whole, abs(y), abs(x));
+    return with_help((whole > 0x1p52) | rest.is_nan(), [&] { return call_libm("fmod", {x, y}); },
+                     with_sign_of(x, where(rest < 0, rest + abs(y), rest)));
+  }
   // In f64, a quotient this small has the right integer part, and its product with y is exact.
   const Lanes dividend = x.resized(64);
   const Lanes divisor = y.resized(64);

@@ -6,6 +6,7 @@
 #include "cpu/decompose/matmul.h"
 #include "cpu/decompose/quantized_matmul.h"
 #include "cpu/decompose/reduction.h"
+#include "cpu/fusion/inlining.h"
 #include "passes/common_subexpressions.h"
 #include "passes/dead_code.h"
 #include "passes/pipeline.h"
@@ -15,6 +16,20 @@ namespace quickmatch::cpu {
 namespace {
 
 bool is_convolution(Op op) { return op >= Op::Conv && op <= Op::ConvWeightGrad; }
+
+// Rows that are gathered several times each are worth making contiguous first.
+Value gather_from_rows(Graph& graph, Node node) {
+  constexpr int64_t kMinRow = 8;
+  const Value table(graph, node.operands[0]);
+  const bool has_rows =
+      table.rank() >= std::ssize(node.operands) && table.shape().back() >= kMinRow;
+  if (!has_rows || table.op() != Op::View || table.node().ints.back() <= 1 ||
+      node.type.elements() < 2 * table.elements()) {
+    return {};
+  }
+  node.operands[0] = stored_row_major(table).id();
+  return append(graph, std::move(node));
+}
 
 Graph expand(const Graph& graph, const Target& target, const ArgumentBounds& bounds) {
   AttentionExpander attention(attention_style(target));
@@ -28,6 +43,8 @@ Graph expand(const Graph& graph, const Target& target, const ArgumentBounds& bou
         return is_long_reduction(result, node)
                    ? reduce_in_steps(operand(0), node.combiner(), DimsRef(node.ints).drop_front())
                    : Value();
+      case Op::Gather:
+        return gather_from_rows(result, node);
       case Op::Assign:
         return expand_assign(operand(0));
       case Op::Dot:

@@ -4,10 +4,19 @@
 #include <numeric>
 
 #include "cpu/decompose/reduction.h"
+#include "support/rounding.h"
 
 namespace quickmatch::cpu {
 
 namespace {
+
+// How many results each element of an operand goes into.
+int64_t reuse_of(const Window& window, int summed) {
+  int64_t reuse = 1;
+  for (int axis = 0; axis + summed < window.rank(); ++axis)
+    reuse *= window.strides[axis] == 0 ? window.shape[axis] : 1;
+  return reuse;
+}
 
 MatmulSize size_of_matmul(Value a, Value b) {
   return {product(DimsRef(a.shape()).drop_back()) / product(DimsRef(b.shape()).drop_back(2)),
@@ -39,7 +48,48 @@ void Contraction::start_at(int64_t in_a, int64_t in_b) {
   windows_[1].offset += in_b;
 }
 
+// Few results leave threads nothing to share but the sum. Its ranges depend on the shapes alone.
 Value Contraction::sum_last(int summed) const {
+  constexpr int64_t kMaxResults = 16384;
+  constexpr int64_t kMinRange = 1024;  // terms, beside which a partial sum costs nothing
+  constexpr int64_t kMaxRanges = 64;
+  constexpr int64_t kMinSide = 8;
+  constexpr int64_t kAlignment = 64;
+  const DimsRef shape = windows_[0].shape;
+  const int64_t results = product(shape.drop_back(summed));
+  const int64_t terms = product(shape.take_back(summed));
+  const int64_t rows = reuse_of(windows_[1], summed);
+  const int64_t columns = reuse_of(windows_[0], summed);
+  // An operand that streams from memory for a few rows is best read from front to back, and the
+  // matmuls of a batch can be shared out as they are.
+  if (results > kMaxResults || terms < 4 * kMinRange || terms * terms < kMinRange * results ||
+      std::min(rows, columns) < kMinSide || rows * columns != results) {
+    return sum_whole(summed);
+  }
+  size_t axis = shape.size() - summed;
+  while (shape[axis] == 1) ++axis;
+  const int64_t inner = terms / shape[axis];
+  const int64_t length = round_up(divide_up(std::max(kMinRange, terms / kMaxRanges), inner),
+                                  inner == 1 ? kAlignment : 1);
+  // The last range takes what is left, so that it is never short.
+  const int64_t count = shape[axis] / length - (shape[axis] % length == 0 ? 0 : 1);
+  if (count < 2) return sum_whole(summed);
+  Contraction ranges = *this;
+  Contraction last = *this;
+  for (size_t side = 0; side < windows_.size(); ++side) {
+    Window& window = ranges.windows_[side];
+    const int64_t step = length * window.strides[axis];
+    window.shape[axis] = length;
+    window.shape.insert(window.shape.begin(), count);
+    window.strides.insert(window.strides.begin(), step);
+    last.windows_[side].shape[axis] -= count * length;
+    last.windows_[side].offset += count * step;
+  }
+  const Value total = sum(ranges.sum_whole(summed), {0});
+  return count * length == shape[axis] ? total : total + last.sum_whole(summed);
+}
+
+Value Contraction::sum_whole(int summed) const {
   const Value a = view(operands_[0], windows_[0]);
   const Value b = view(operands_[1], windows_[1]);
   constexpr int64_t kResultsToTile = 32;

@@ -38,6 +38,8 @@ class Contraction {
   Value sum_last(int summed) const;
 
  private:
+  Value sum_whole(int summed) const;
+
   std::array<Value, 2> operands_;
   std::array<Window, 2> windows_;
 };

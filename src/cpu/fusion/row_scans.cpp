@@ -6,7 +6,7 @@ namespace quickmatch::cpu {
 namespace {
 
 constexpr int64_t kMinElements = 4096;  // fewer gain more from being fused with their producer
-constexpr int64_t kMinLength = 8;
+constexpr int64_t kMinLength = 4;
 
 bool suits_library(const Node& node) {
   if (node.op != Op::Scan) return false;

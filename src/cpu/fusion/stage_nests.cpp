@@ -46,6 +46,8 @@ void keep_grid_axes(Nest& nest, int grid_rank) {
   }
 }
 
+bool is_matmul(const Nest& nest) { return match_matmul(nest, unit_axis(nest.output())).rows != 0; }
+
 bool can_be_staged(const Nest& nest) { return !nest.is_unfusable && !nest.overwrites; }
 
 // The grid is a run of the outermost axes of every array that passes between stages. An attempt to
@@ -228,16 +230,22 @@ class Joiner {
   // Whether the joining nest is a matmul that reads from the kernel far more than it writes, as
   // the second matmul of attention reads the scores.
   bool holds_scores() const {
-    return match_matmul(nest_, unit_axis(nest_.output())).rows != 0 &&
-           slab_bytes(nest_, nest_.accesses[edges_[0].load], rank_) >=
-               2 * slab_bytes(nest_, nest_.output(), rank_);
+    return is_matmul(nest_) && slab_bytes(nest_, nest_.accesses[edges_[0].load], rank_) >=
+                                   2 * slab_bytes(nest_, nest_.output(), rank_);
+  }
+
+  // Whether a grid of this many points keeps busy all the threads that the work is worth.
+  bool shares_evenly(int64_t points, int64_t work, bool has_matmul) const {
+    const Tuning::Threads& tuning = machine_.tuning().threads;
+    const int threads = tuning.for_work(static_cast<double>(work), machine_.threads);
+    if (points >= tuning.tasks_to_balance * threads) return true;
+    if (has_matmul) return points % threads == 0 && holds_scores();
+    return points >= tuning_.min_rows_to_share &&
+           points >= share_of(round_up(points, threads), tuning_.min_balance);
   }
 
   bool is_profitable() const {
     const int64_t points = product(DimsRef(kernel_.extents).take_front(rank_));
-    const bool shares_evenly =
-        points >= machine_.tuning().threads.tasks_to_balance * machine_.threads ||
-        (points % machine_.threads == 0 && holds_scores());
     int64_t work = nest_.points();
     int64_t tile_bytes = 0;
     int64_t weight_bytes = 0;
@@ -248,12 +256,13 @@ class Joiner {
         tile_bytes += slab_bytes(stage, stage.accesses[store.access], rank_);
       }
     }
+    const bool shares_well = shares_evenly(points, work, weight_bytes > 0 || is_matmul(nest_));
     // Do not fuse a tiny producer: it would force its tiling on a large consumer.
     if (nest_.points() > tuning_.small_points && work - nest_.points() < tuning_.tiny_points)
       return false;
     // Coarser tiles must not push the earlier stages out of the cache.
     const bool coarsens = rank_ < std::ssize(kernel_.extents);
-    return suits_matmul(nest_, weight_bytes) && (shares_evenly || work < tuning_.small_points) &&
+    return suits_matmul(nest_, weight_bytes) && (shares_well || work < tuning_.small_points) &&
            tile_bytes <=
                (coarsens && !holds_scores() ? 1 : tuning_.max_tile_l2) * machine_.target.l2_bytes;
   }

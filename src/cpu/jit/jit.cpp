@@ -229,7 +229,7 @@ struct Jit::State {
   }
 
   void compile(std::span<const CodeRequest* const> missing, int threads) {
-    const Timed timed("KernelCompileTime");
+    const Timed timed("KernelCompileTime", Activity::Compiling);
     const size_t workers = std::min<size_t>(std::max(threads, 1), missing.size());
     const bool first_time = generators.empty();
     if (first_time) stop_compiling_at_exit();
@@ -272,6 +272,7 @@ std::vector<MachineCodeRef> Jit::load(std::span<const CodeRequest> requests, int
   std::vector<MachineCodeRef> code(requests.size());
   if (state_->look_up(requests, code).empty()) return code;
 
+  const Charge charge(Activity::Compiling);
   const std::lock_guard lock(locks().misses);
   require(!locks().exiting, "cannot compile while the process is exiting");
   // Another thread may have compiled some of them while we waited.

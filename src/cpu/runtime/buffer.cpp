@@ -85,6 +85,8 @@ struct HostBuffer::Derived {
   std::string whole_key;
   HostMemory whole;
   Unpack unpack;
+  bool may_hold_both = false;
+  bool was_rebuilt = false;
   std::array<std::optional<Bounds>, 2> bounds;  // unsigned, and signed
 };
 
@@ -147,6 +149,7 @@ HostMemory HostBuffer::plain_or_rebuilt() const {
   ++rebuilt;
   HostMemory plain = allocate(size_);
   derived_->unpack(derived_->whole.get(), plain.get());
+  if (std::exchange(derived_->was_rebuilt, true) && derived_->may_hold_both) memory_ = plain;
   return plain;
 }
 
@@ -185,6 +188,11 @@ Bounds HostBuffer::bounds_as(DType dtype) {
   return *(bounds = bits_in_use(bytes, bias) < 16 ? Bounds{-bias, 15 - bias} : Bounds::of(dtype));
 }
 
+bool HostBuffer::could_free_plain_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return memory_ && !is_read_plain_ && !is_adopted_;
+}
+
 HostMemory HostBuffer::find_packed(const std::string& key) {
   const std::scoped_lock lock(mutex_);
   if (!derived_) return nullptr;
@@ -199,13 +207,14 @@ void HostBuffer::keep_packed(const std::string& key, HostMemory memory, int64_t 
 }
 
 void HostBuffer::replace_with_packed(const std::string& key, HostMemory memory, int64_t bytes,
-                                     Unpack unpack) {
+                                     Unpack unpack, bool may_hold_both) {
   const std::scoped_lock lock(mutex_);
   Derived& own = derived();
   if (!own.whole_key.empty() || !unpack) return own.keep(key, std::move(memory), bytes);
   own.whole_key = key;
   own.whole = std::move(memory);
   own.unpack = std::move(unpack);
+  own.may_hold_both = may_hold_both;
   if (!is_read_plain_) memory_.reset();
 }
 

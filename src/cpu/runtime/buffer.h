@@ -50,13 +50,19 @@ class HostBuffer final : public Buffer {
   // Bounds on its bytes as `dtype`: only zero, what fits four bits, or the whole type.
   Bounds bounds_as(DType dtype);
 
+  // Whether it alone holds its plain bytes, and no program reads them.
+  bool could_free_plain_bytes() const;
+  void mark_adopted() { is_adopted_ = true; }  // its memory may belong to a CPU tensor
+
   // The prepacked form of these bytes that has this key, or null.
   HostMemory find_packed(const std::string& key);
   // Caches a prepacked form, if the budget allows.
   void keep_packed(const std::string& key, HostMemory memory, int64_t bytes);
   // Keeps a form whatever the budget, and in place of the plain bytes unless a program reads those.
-  // `unpack` is null if the form holds only a part.
-  void replace_with_packed(const std::string& key, HostMemory memory, int64_t bytes, Unpack unpack);
+  // `unpack` is null if the form holds only a part. If `may_hold_both`, plain bytes that the host
+  // asks for a second time are kept.
+  void replace_with_packed(const std::string& key, HostMemory memory, int64_t bytes, Unpack unpack,
+                           bool may_hold_both);
 
  private:
   struct Derived;  // most buffers have none
@@ -64,13 +70,14 @@ class HostBuffer final : public Buffer {
   Derived& derived();
   HostMemory plain_or_rebuilt() const;
 
-  HostMemory memory_;
+  mutable HostMemory memory_;
   int64_t size_;
   int64_t serial_;
   PoolRef pool_;
   mutable std::mutex mutex_;
   bool is_read_plain_ = false;
   bool is_appended_ = false;
+  bool is_adopted_ = false;
   std::unique_ptr<GrowingArray> growing_;  // in place of `memory_`
   std::unique_ptr<Derived> derived_;
 };

@@ -10,7 +10,7 @@
 
 #include "backend/settings.h"
 #include "cpu/codegen/emitter.h"
-#include "cpu/runtime/launch.h"
+#include "cpu/runtime/parallel_region.h"
 #include "cpu/runtime/prepacker.h"
 #include "cpu/runtime/profile.h"
 #include "cpu/runtime/scan.h"
@@ -33,6 +33,8 @@ struct Task {
   // As a KernelObserver takes them.
   ShortVector<int32_t, 4> origins;
   ShortVector<int32_t, 4> producers;
+
+  bool is_plain_kernel() const { return std::holds_alternative<Launch>(work) && !is_undoable; }
 };
 
 void describe(Task& task, const Step& step, int position, std::vector<int>& last_writer) {
@@ -73,7 +75,9 @@ struct Run {
   size_t position = 0;
   int64_t next_task = 0;  // of a kernel that is partly done
   size_t edits = 0;       // that a failure must undo
+  double cycles = 0;      // since the last poll
   std::vector<Profile::Times> times;
+  TaskTimes* task_times = nullptr;  // of the current kernel, if the observer wants them
 };
 
 class CpuExecutable final : public Executable, public std::enable_shared_from_this<CpuExecutable> {
@@ -148,7 +152,7 @@ class CpuExecutable final : public Executable, public std::enable_shared_from_th
     bind(run.state);
     prepacker_.bind(run.state, options.poll);
     auto undo = llvm::make_scope_exit([&] {
-      while (run.edits > 0) undoing_[--run.edits].run(run.state);
+      while (run.edits > 0) run_whole(undoing_[--run.edits], run.state);
     });
     while (!advance(run, commit_point_)) {
       if (options.poll) options.poll();
@@ -178,33 +182,59 @@ class CpuExecutable final : public Executable, public std::enable_shared_from_th
  private:
   // Runs the tasks before `end`, and returns true, unless it is time to poll first.
   bool advance(Run& run, size_t end) const {
-    for (double cycles = 0; run.position < end; ++run.position) {
-      if (cycles >= kCyclesBetweenPolls) return false;
-      const Task& task = tasks_[run.position];
-      const Clock::time_point start = profile_ ? Clock::now() : Clock::time_point();
-      if (profile_) run.state.stage_seconds = &run.times[run.position].stage_seconds;
-      if (run.observer != nullptr && run.next_task == 0)
-        run.observer->begin(task.origins, task.producers);
-      const auto* launch = std::get_if<Launch>(&task.work);
-      if (launch == nullptr) {
-        run_on_host(std::get<HostStep>(task.work), run.state);
-      } else if (task.is_undoable) {
-        launch->run(run.state);
-        ++run.edits;
-      } else {
-        run.next_task = launch->run_part(run.state, run.next_task);
-      }
-      if (profile_) {
-        run.times[run.position].seconds +=
-            std::chrono::duration<double>(Clock::now() - start).count();
-        run.state.stage_seconds = nullptr;
-      }
-      if (run.next_task != 0) return false;
-      cycles += launch != nullptr ? launch->cycles() : kCyclesBetweenPolls / 16;
-      if (run.observer != nullptr) run.observer->end();
-      for (const ArrayId id : task.releases) run.state.owners[id].reset();
+    run.cycles = 0;
+    while (run.position < end) {
+      if (run.cycles >= kCyclesBetweenPolls || !run_next(run, end)) return false;
+      for (const ArrayId id : tasks_[run.position++].releases) run.state.owners[id].reset();
     }
     return true;
+  }
+
+  // Runs one or more tasks, and leaves the position at the last. Returns whether that one is over.
+  bool run_next(Run& run, size_t end) const {
+    const Task& task = tasks_[run.position];
+    const Clock::time_point start = profile_ ? Clock::now() : Clock::time_point();
+    if (profile_) run.state.stage_seconds = &run.times[run.position].stage_seconds;
+    if (run.observer != nullptr && run.next_task == 0)
+      run.task_times = run.observer->begin(task.origins, task.producers);
+    if (const auto* step = std::get_if<HostStep>(&task.work)) {
+      run_on_host(*step, run.state);
+      run.cycles += kCyclesBetweenPolls / 16;
+    } else if (task.is_undoable) {
+      run_whole(std::get<Launch>(task.work), run.state);
+      ++run.edits;
+    } else {
+      run_kernels(run, profile_ || run.observer != nullptr ? run.position + 1 : end);
+    }
+    if (profile_) {
+      run.times[run.position].seconds +=
+          std::chrono::duration<double>(Clock::now() - start).count();
+      run.state.stage_seconds = nullptr;
+    }
+    if (run.next_task != 0) return false;
+    if (run.observer != nullptr) run.observer->end();
+    return true;
+  }
+
+  // As many kernels as can share a parallel region.
+  void run_kernels(Run& run, size_t end) const {
+    llvm::SmallVector<Launch::Part, 32> parts;
+    for (;; ++run.position) {
+      const Task& task = tasks_[run.position];
+      const auto& launch = std::get<Launch>(task.work);
+      const Launch::Part& part =
+          parts.emplace_back(launch.part_from(run.next_task, run.state.threads));
+      run.next_task = part.is_last() ? 0 : part.end;
+      run.cycles += launch.cycles() / part.threads;
+      if (run.position + 1 == end || !tasks_[run.position + 1].is_plain_kernel() ||
+          !part.is_last() || !task.releases.empty() || run.cycles >= kCyclesBetweenPolls ||
+          parts.size() == kMaxPartsPerRegion) {
+        break;
+      }
+    }
+    if (run.observer == nullptr || run.task_times == nullptr) return run_in_order(parts, run.state);
+    run.task_times->threads = std::max(run.task_times->threads, parts[0].threads);
+    time_tasks(parts[0], run.state, run.task_times->seconds);
   }
 
   void bind(RunState& run) const {

@@ -1,7 +1,6 @@
 #include "cpu/runtime/launch.h"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <cstring>
 
@@ -10,127 +9,87 @@
 namespace quickmatch::cpu {
 namespace {
 
-// Work stealing. A thread takes its own tasks from the front, which keeps it on the same part of
-// the data from kernel to kernel, and an idle thread steals from the back.
-class alignas(kCacheLine) TaskQueue {
- public:
-  void reset(int64_t first, int64_t end) {
-    bounds_.store(end << 32 | first, std::memory_order_relaxed);
-  }
-
-  // Returns a negative number when none is left.
-  int64_t take(bool from_front) {
-    int64_t bounds = bounds_.load(std::memory_order_relaxed);
-    while (true) {
-      const int64_t first = bounds & 0xFFFFFFFF;
-      const int64_t end = bounds >> 32;
-      if (first >= end) return -1;
-      const int64_t rest = from_front ? bounds + 1 : bounds - (int64_t{1} << 32);
-      if (bounds_.compare_exchange_weak(bounds, rest, std::memory_order_relaxed)) {
-        return from_front ? first : end - 1;
-      }
-    }
-  }
-
- private:
-  std::atomic<int64_t> bounds_;
-};
-
 constexpr int kMaxThreads = 256;
 constexpr double kCyclesPerPart = 3e8;  // of each thread
 
 }  // namespace
 
-// One thread's copy of the frames, and its position in the grid.
-class Launch::Worker {
- public:
-  Worker(const Launch& launch, const RunState& run, int thread)
-      : launch_(launch),
-        scratch_(run.workspace + thread * run.workspace_bytes),
-        frames_(reinterpret_cast<int64_t*>(scratch_ + launch.scratch_bytes_)),
-        position_(launch.counts_.size(), 0),
-        stage_seconds_(thread == 0 ? run.stage_seconds : nullptr) {
-    if (stage_seconds_ != nullptr) stage_seconds_->resize(launch.stages_.size());
-    std::ranges::copy(launch.frames_, frames_);
-    if (const Prefetch& ahead = launch.prefetch_; ahead.array != kNone) {
-      prefetch_ = reinterpret_cast<intptr_t>(run.addresses[ahead.array]) + ahead.first_byte;
+Launch::Worker::Worker(const Launch& launch, const RunState& run, int thread)
+    : launch_(launch),
+      scratch_(run.workspace + thread * run.workspace_bytes),
+      frames_(reinterpret_cast<int64_t*>(scratch_ + launch.scratch_bytes_)),
+      position_(launch.counts_.size(), 0),
+      stage_seconds_(thread == 0 ? run.stage_seconds : nullptr) {
+  if (stage_seconds_ != nullptr) stage_seconds_->resize(launch.stages_.size());
+  std::ranges::copy(launch.frames_, frames_);
+  if (const Prefetch& ahead = launch.prefetch_; ahead.array != kNone) {
+    prefetch_ = reinterpret_cast<intptr_t>(run.addresses[ahead.array]) + ahead.first_byte;
+  }
+  for (const auto& [word, array] : launch.bindings_) {
+    frames_[word] += reinterpret_cast<intptr_t>(array == kNone ? scratch_ : run.addresses[array]);
+  }
+}
+
+void Launch::Worker::run_task(int64_t task) {
+  for (int64_t range = 0; range < launch_.ranges_per_task_; ++range) run_tile(task, range);
+}
+
+// The points that a stage needs for this tile, some of which may lie outside its axis.
+std::pair<int64_t, int64_t> Launch::Worker::wanted(const Range& range) const {
+  const auto& [word, axis, extent, halo] = range;
+  const int64_t last = std::min(position_[axis] + launch_.tile_[axis], launch_.extents_[axis]) - 1;
+  return {halo.scale * position_[axis] - halo.before, halo.scale * last + halo.after + 1};
+}
+
+// An image's side borders stay zero, so only a tile that reaches its top or bottom needs more.
+bool Launch::Worker::needs_zeros() const {
+  if (!has_started_ || !launch_.halo_range_) return true;
+  const auto [begin, end] = wanted(*launch_.halo_range_);
+  return begin < 0 || end > launch_.halo_range_->extent;
+}
+
+void Launch::Worker::run_tile(int64_t task, int64_t ordinal) {
+  const bool is_last_range = ordinal + 1 == launch_.ranges_per_task_;
+  int64_t index = task * launch_.ranges_per_task_ + ordinal;
+  const int64_t distance = index * launch_.prefetch_.bytes_per_tile;
+  const int64_t step = distance < launch_.prefetch_bytes_ ? launch_.prefetch_.bytes_per_step : 0;
+  const Dims previous = position_;
+  AxisSet moved = 0;
+  for (size_t axis = position_.size(); axis-- > 0;) {
+    position_[axis] = index % launch_.counts_[axis] * launch_.tile_[axis];
+    index /= launch_.counts_[axis];
+    moved |= position_[axis] != previous[axis] ? only(static_cast<int>(axis)) : 0;
+  }
+  if (ordinal == 0 && needs_zeros()) {
+    for (const auto& [offset, bytes] : launch_.zeroed_) std::memset(scratch_ + offset, 0, bytes);
+  }
+  for (const Stage& stage : launch_.stages_) {
+    if (has_started_ && !(stage.grid_axes & moved)) continue;
+    bool is_empty = false;
+    for (const Range& range : stage.ranges) {
+      const auto [begin, end] = wanted(range);
+      frames_[range.word] = std::clamp<int64_t>(begin, 0, range.extent);
+      frames_[range.word + 1] = std::min(end, range.extent);
+      is_empty |= frames_[range.word] >= frames_[range.word + 1];
     }
-    for (const auto& [word, array] : launch.bindings_) {
-      frames_[word] += reinterpret_cast<intptr_t>(array == kNone ? scratch_ : run.addresses[array]);
+    for (const auto& [word, axis, stride] : stage.rebases) {
+      frames_[word] -= (position_[axis] - previous[axis]) * stride;
     }
+    frames_[stage.frame + FrameLayout::is_last_range()] = is_last_range;
+    frames_[stage.frame + FrameLayout::prefetch_address()] = prefetch_ + distance;
+    frames_[stage.frame + FrameLayout::prefetch_step()] = step;
+    if (!is_empty) run_stage(stage);
   }
+  has_started_ = true;
+}
 
-  void run_task(int64_t task) {
-    for (int64_t range = 0; range < launch_.ranges_per_task_; ++range) run_tile(task, range);
-  }
-
- private:
-  // The points that a stage needs for this tile, some of which may lie outside its axis.
-  std::pair<int64_t, int64_t> wanted(const Range& range) const {
-    const auto& [word, axis, extent, halo] = range;
-    const int64_t last =
-        std::min(position_[axis] + launch_.tile_[axis], launch_.extents_[axis]) - 1;
-    return {halo.scale * position_[axis] - halo.before, halo.scale * last + halo.after + 1};
-  }
-
-  // An image's side borders stay zero, so only a tile that reaches its top or bottom needs more.
-  bool needs_zeros() const {
-    if (!has_started_ || !launch_.halo_range_) return true;
-    const auto [begin, end] = wanted(*launch_.halo_range_);
-    return begin < 0 || end > launch_.halo_range_->extent;
-  }
-
-  void run_tile(int64_t task, int64_t ordinal) {
-    const bool is_last_range = ordinal + 1 == launch_.ranges_per_task_;
-    int64_t index = task * launch_.ranges_per_task_ + ordinal;
-    const int64_t distance = index * launch_.prefetch_.bytes_per_tile;
-    const int64_t step = distance < launch_.prefetch_bytes_ ? launch_.prefetch_.bytes_per_step : 0;
-    const Dims previous = position_;
-    AxisSet moved = 0;
-    for (size_t axis = position_.size(); axis-- > 0;) {
-      position_[axis] = index % launch_.counts_[axis] * launch_.tile_[axis];
-      index /= launch_.counts_[axis];
-      moved |= position_[axis] != previous[axis] ? only(static_cast<int>(axis)) : 0;
-    }
-    if (ordinal == 0 && needs_zeros()) {
-      for (const auto& [offset, bytes] : launch_.zeroed_) std::memset(scratch_ + offset, 0, bytes);
-    }
-    for (const Stage& stage : launch_.stages_) {
-      if (has_started_ && !(stage.grid_axes & moved)) continue;
-      bool is_empty = false;
-      for (const Range& range : stage.ranges) {
-        const auto [begin, end] = wanted(range);
-        frames_[range.word] = std::clamp<int64_t>(begin, 0, range.extent);
-        frames_[range.word + 1] = std::min(end, range.extent);
-        is_empty |= frames_[range.word] >= frames_[range.word + 1];
-      }
-      for (const auto& [word, axis, stride] : stage.rebases) {
-        frames_[word] -= (position_[axis] - previous[axis]) * stride;
-      }
-      frames_[stage.frame + FrameLayout::is_last_range()] = is_last_range;
-      frames_[stage.frame + FrameLayout::prefetch_address()] = prefetch_ + distance;
-      frames_[stage.frame + FrameLayout::prefetch_step()] = step;
-      if (!is_empty) run_stage(stage);
-    }
-    has_started_ = true;
-  }
-
-  void run_stage(const Stage& stage) {
-    if (stage_seconds_ == nullptr) return stage.code(frames_ + stage.frame);
-    const auto start = std::chrono::steady_clock::now();
-    stage.code(frames_ + stage.frame);
-    (*stage_seconds_)[&stage - launch_.stages_.data()] +=
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-
-  const Launch& launch_;
-  char* scratch_;
-  int64_t* frames_;
-  int64_t prefetch_ = 0;
-  Dims position_;
-  std::vector<double>* stage_seconds_;
-  bool has_started_ = false;
-};
+void Launch::Worker::run_stage(const Stage& stage) {
+  if (stage_seconds_ == nullptr) return stage.code(frames_ + stage.frame);
+  const auto start = std::chrono::steady_clock::now();
+  stage.code(frames_ + stage.frame);
+  (*stage_seconds_)[&stage - launch_.stages_.data()] +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 Launch::Launch(const Kernel& kernel, const Program& program, std::span<const MachineCodeRef> code,
                const Tuning& tuning)
@@ -139,7 +98,7 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
       tile_(kernel.tile),
       scratch_bytes_(kernel.scratch_bytes),
       cycles_(kernel.cycles),
-      is_parallel_(kernel.cycles >= tuning.threads.min_parallel_cycles) {
+      max_threads_(tuning.threads.for_work(kernel.cycles, kMaxThreads)) {
   for (size_t axis = 0; axis < tile_.size(); ++axis) {
     counts_.push_back(divide_up(extents_[axis], tile_[axis]));
     (axis + kernel.sequential_axes < tile_.size() ? tasks_ : ranges_per_task_) *= counts_.back();
@@ -191,37 +150,12 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
   }
 }
 
-int64_t Launch::run_part(const RunState& run, int64_t first) const {
+Launch::Part Launch::part_from(int64_t first, int threads) const {
+  threads = static_cast<int>(std::min<int64_t>({threads, max_threads_, tasks_ - first}));
   const double fitting =
       static_cast<double>(tasks_) * kCyclesPerPart / std::max(cycles_, kCyclesPerPart);
-  const int64_t rounds = std::max<int64_t>(1, static_cast<int64_t>(fitting));
-  const int64_t end = std::min(tasks_, first + rounds * run.threads);
-  run_tasks(run, first, end);
-  return end == tasks_ ? 0 : end;
-}
-
-void Launch::run_tasks(const RunState& run, int64_t first, int64_t end) const {
-  const int64_t count = end - first;
-  const auto threads = static_cast<int>(std::min<int64_t>({run.threads, count, kMaxThreads}));
-  if (threads == 1 || !is_parallel_) {
-    Worker worker(*this, run, 0);
-    for (int64_t task = first; task < end; ++task) worker.run_task(task);
-    return;
-  }
-  std::vector<TaskQueue> shares(threads);
-  for (int thread = 0; thread < threads; ++thread) {
-    shares[thread].reset(first + count * thread / threads, first + count * (thread + 1) / threads);
-  }
-  const auto work = [&](int thread) {
-    Worker worker(*this, run, thread);
-    for (int turn = 0; turn < threads; ++turn) {
-      TaskQueue& share = shares[(thread + turn) % threads];
-      for (int64_t task = share.take(turn == 0); task >= 0; task = share.take(turn == 0)) {
-        worker.run_task(task);
-      }
-    }
-  };
-  run.pool.run(threads, std::ref(work));
+  const auto share = std::clamp<int64_t>(static_cast<int64_t>(fitting), 1, kMaxTasksPerShare);
+  return {this, first, std::min(tasks_, first + share * threads), threads};
 }
 
 int64_t Launch::workspace_bytes() const {

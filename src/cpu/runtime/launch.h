@@ -21,9 +21,20 @@ class Launch {
   Launch(const Kernel& kernel, const Program& program, std::span<const MachineCodeRef> code,
          const Tuning& tuning);
 
-  void run(const RunState& run) const { run_tasks(run, 0, tasks_); }
-  // Runs as many tasks from `first` on as take a moment. Returns the next one, or zero at the end.
-  int64_t run_part(const RunState& run, int64_t first) const;
+  // Some consecutive tasks, and how many threads share them out.
+  struct Part {
+    const Launch* launch;
+    int64_t first;
+    int64_t end;
+    int threads;
+
+    int64_t start_of(int thread) const { return first + (end - first) * thread / threads; }
+    bool is_last() const { return end == launch->tasks_; }
+  };
+  static constexpr int64_t kMaxTasksPerShare = 1 << 23;
+  // As many tasks from `first` on as take a moment, on at most `threads`.
+  Part part_from(int64_t first, int threads) const;
+  class Worker;
 
   int64_t workspace_bytes() const;
   int64_t footprint() const;
@@ -53,9 +64,6 @@ class Launch {
     ShortVector<Range, 3> ranges;
     ShortVector<Rebase, 4> rebases;
   };
-  class Worker;
-
-  void run_tasks(const RunState& run, int64_t first, int64_t end) const;
 
   std::vector<int64_t> frames_;
   std::vector<Binding> bindings_;
@@ -71,7 +79,29 @@ class Launch {
   int64_t ranges_per_task_ = 1;
   int64_t scratch_bytes_;
   double cycles_;
-  bool is_parallel_;
+  int max_threads_;
+};
+
+// One thread's copy of the frames, and its position in the grid.
+class Launch::Worker {
+ public:
+  Worker(const Launch& launch, const RunState& run, int thread);
+
+  void run_task(int64_t task);
+
+ private:
+  std::pair<int64_t, int64_t> wanted(const Range& range) const;
+  bool needs_zeros() const;
+  void run_tile(int64_t task, int64_t ordinal);
+  void run_stage(const Stage& stage);
+
+  const Launch& launch_;
+  char* scratch_;
+  int64_t* frames_;
+  int64_t prefetch_ = 0;
+  Dims position_;
+  std::vector<double>* stage_seconds_;
+  bool has_started_ = false;
 };
 
 }  // namespace quickmatch::cpu

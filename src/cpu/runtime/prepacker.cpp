@@ -6,11 +6,25 @@
 #include <algorithm>
 
 #include "backend/metrics.h"
+#include "cpu/runtime/parallel_region.h"
 #include "cpu/runtime/unpack.h"
 #include "support/allocator.h"
+#include "support/hash.h"
 #include "support/lru_cache.h"
 
 namespace quickmatch::cpu {
+namespace {
+
+constexpr int64_t kMinReplacedBytes = int64_t{64} << 10;
+
+// Whether a form with this key has had to be unpacked. Its next source is then likely to be needed
+// again too, as a weight is by its optimizer, and keeps its plain bytes. Keys may collide.
+std::atomic<bool>& was_unpacked(const std::string& key) {
+  static std::array<std::atomic<bool>, 1 << 14> flags;
+  return flags[hash_bytes(key) % flags.size()];
+}
+
+}  // namespace
 
 Prepacker::Prepacker(const Program& program, std::vector<Launch> launches)
     : launches_(std::move(launches)) {
@@ -30,7 +44,8 @@ Prepacker::Prepacker(const Program& program, std::vector<Launch> launches)
     });
   }
   // Whatever else is derived from a weight is made while the plain bytes are still there.
-  std::ranges::stable_partition(forms_, std::not_fn(&PackedForm::replaces_source));
+  std::ranges::stable_partition(
+      forms_, [](const PackedForm& form) { return !form.replaces_source && !form.reversible; });
 }
 
 Prepacker::PackedForm Prepacker::form_of(ArrayId kept, const Program& program,
@@ -60,9 +75,11 @@ Prepacker::PackedForm Prepacker::form_of(ArrayId kept, const Program& program,
   form.key.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
   std::ranges::sort(form.launches);
   form.replaces_source = program.arrays[kept].replaces_source;
-  if (form.replaces_source && form.launches.size() == 1 && form.sources.size() == 1) {
+  if (form.launches.size() == 1 && form.sources.size() == 1) {
     const Nest& copy = std::get<Kernel>(program.steps[form.launches[0]]).stages.back();
-    if (is_reversible(copy, form.sources[0].bytes)) form.reversible = std::make_shared<Nest>(copy);
+    const bool is_worth_it = form.replaces_source || form.sources[0].bytes >= kMinReplacedBytes;
+    if (is_worth_it && is_reversible(copy, form.sources[0].bytes))
+      form.reversible = std::make_shared<Nest>(copy);
   }
   return form;
 }
@@ -80,11 +97,30 @@ HostMemory Prepacker::pack(const PackedForm& form, RunState& run) const {
     run.own(id, buffer_of(run.arguments, argument, bytes).host_memory(),
             run.arguments[argument].offset);
   }
-  for (const int position : form.launches) launches_[position].run(run);
+  for (const int position : form.launches) run_whole(launches_[position], run);
   HostMemory result = run.owners[form.arrays[0].id];
   for (auto& [id, owner, address] : displaced)
     std::tie(run.owners[id], run.addresses[id]) = std::pair(std::move(owner), address);
   return result;
+}
+
+void Prepacker::keep(const PackedForm& form, HostBuffer& owner, const std::string& key,
+                     HostMemory memory) {
+  std::atomic<bool>& is_regretted = was_unpacked(form.key);
+  HostBuffer::Unpack reverse;
+  if (form.reversible && form.sources[0].bytes == owner.size()) {
+    reverse = [copy = form.reversible, &is_regretted](const void* packed, void* plain) {
+      is_regretted = true;
+      unpack(*copy, packed, plain);
+    };
+  }
+  const int64_t bytes = form.arrays.front().bytes;
+  if (form.replaces_source || (reverse && !is_regretted && owner.could_free_plain_bytes())) {
+    owner.replace_with_packed(key, std::move(memory), bytes, std::move(reverse),
+                              !form.replaces_source);
+  } else {
+    owner.keep_packed(key, std::move(memory), bytes);
+  }
 }
 
 void Prepacker::bind(RunState& run, const std::function<void()>& poll) const {
@@ -104,18 +140,8 @@ void Prepacker::bind(RunState& run, const std::function<void()>& poll) const {
     if (!memory) {
       if (poll) poll();
       memory = pack(form, run);
-      if (form.replaces_source) {
-        HostBuffer::Unpack reverse;
-        if (form.reversible && form.sources[0].bytes == owner.size()) {
-          reverse = [copy = form.reversible](const void* packed, void* plain) {
-            unpack(*copy, packed, plain);
-          };
-        }
-        owner.replace_with_packed(key, memory, kept.bytes, std::move(reverse));
-        has_replaced = true;
-      } else {
-        owner.keep_packed(key, memory, kept.bytes);
-      }
+      keep(form, owner, key, memory);
+      has_replaced |= form.replaces_source;
     }
     run.own(kept.id, std::move(memory));
   }

@@ -43,6 +43,8 @@ class Prepacker {
                             const std::vector<llvm::SmallVector<int, 1>>& writers);
 
   HostMemory pack(const PackedForm& form, RunState& run) const;
+  static void keep(const PackedForm& form, HostBuffer& owner, const std::string& key,
+                   HostMemory memory);
 
   std::vector<Launch> launches_;
   std::vector<PackedForm> forms_;

@@ -52,25 +52,51 @@ std::span<Item> radix_sort(std::span<Item> from, std::span<Item> to) {
   return from;
 }
 
-// Ties fall as they do in PyTorch because it picks among these standard algorithms by this rule.
+// The steps of std::partial_sort, but a block with no key that would enter the heap is skipped
+// whole.
+template <typename Item, typename Key>
+void select_few(std::span<const Key> keys, std::span<Item> items, size_t count) {
+  constexpr size_t kBlock = 16;
+  const auto entry = [&](size_t at) {
+    return Item{keys[at], static_cast<decltype(Item::position)>(at)};
+  };
+  for (size_t at = 0; at < count; ++at) items[at] = entry(at);
+  std::make_heap(items.begin(), items.begin() + count, kHasLessKey);
+  for (size_t first = count; first < keys.size(); first += kBlock) {
+    if (first + kBlock <= keys.size()) {
+      const Key limit = items[0].key;
+      Key entering = 0;
+      for (size_t at = 0; at < kBlock; ++at) entering |= keys[first + at] < limit ? 1 : 0;
+      if (entering == 0) continue;
+    }
+    for (size_t at = first; at < std::min(first + kBlock, keys.size()); ++at) {
+      if (keys[at] >= items[0].key) continue;
+      items[count] = entry(at);
+      std::pop_heap(items.begin(), items.begin() + count + 1, kHasLessKey);
+    }
+  }
+  std::sort_heap(items.begin(), items.begin() + count, kHasLessKey);
+}
+
 template <typename Item>
-void select_least(std::span<Item> items, int64_t count, SortOrder order) {
+void select_many(std::span<Item> items, int64_t count, SortOrder order) {
   const auto end = items.begin() + count;
-  if (count * 64 <= std::ssize(items))
-    return std::partial_sort(items.begin(), end, items.end(), kHasLessKey);
   std::nth_element(items.begin(), end - 1, items.end(), kHasLessKey);
   if (order == SortOrder::TopSorted) std::sort(items.begin(), end - 1, kHasLessKey);
 }
 
-// `items` are in the order of their positions, and `spare` has the same size.
+// `items` are in the order of their positions, and `spare` has the same size. Ties waste an
+// unstable radix sort, and once one row `has_ties` the next ones are expected to.
 template <typename Item>
-std::span<Item> sort_whole(std::span<Item> items, std::span<Item> spare, SortOrder order) {
-  if (items.size() >= kMinRadixKeys) {
+std::span<Item> sort_whole(std::span<Item> items, std::span<Item> spare, SortOrder order,
+                           bool& has_ties) {
+  if (items.size() >= kMinRadixKeys && !has_ties) {
     const std::span<Item> sorted = radix_sort(items, spare);
     if (order == SortOrder::Stable ||
         std::ranges::adjacent_find(sorted, {}, &Item::key) == sorted.end()) {
       return sorted;
     }
+    has_ties = true;
     if (sorted.data() == items.data()) items = spare;
     for (const Item& item : sorted) items[item.position] = item;
   }
@@ -78,6 +104,7 @@ std::span<Item> sort_whole(std::span<Item> items, std::span<Item> spare, SortOrd
     std::sort(items.begin(), items.end());
   } else {
     std::sort(items.begin(), items.end(), kHasLessKey);  // as PyTorch does, for the same ties
+    has_ties = std::ranges::adjacent_find(items, {}, &Item::key) != items.end();
   }
   return items;
 }
@@ -90,16 +117,23 @@ void sort_all(const RowSort& sort, const Key* keys, int64_t* positions, const Th
   const auto threads = static_cast<int>(
       std::clamp<int64_t>(std::min(rows, rows * length / kMinKeysPerThread), 1, pool.size()));
   const HostMemory memory = allocate(2 * length * threads * int64_t{sizeof(Item)});
+  const bool selects = sort.order == SortOrder::TopSorted || sort.order == SortOrder::TopUnsorted;
+  // Ties fall as they do in PyTorch because it picks among the same algorithms by this rule.
+  const bool selects_few = selects && sort.count * 64 <= length;
   const auto work = [&](int thread) {
     Item* const own = static_cast<Item*>(memory.get()) + 2 * length * thread;
+    bool has_ties = false;
     for (int64_t row = rows * thread / threads; row < rows * (thread + 1) / threads; ++row) {
       std::span<Item> items(own, length);
-      for (int64_t at = 0; at < length; ++at)
-        items[at] = {keys[row * length + at], static_cast<Position>(at)};
-      if (sort.order == SortOrder::TopSorted || sort.order == SortOrder::TopUnsorted) {
-        select_least(items, sort.count, sort.order);
+      const std::span<const Key> row_keys(keys + row * length, length);
+      for (int64_t at = 0; at < length && !selects_few; ++at)
+        items[at] = {row_keys[at], static_cast<Position>(at)};
+      if (selects_few) {
+        select_few(row_keys, items, sort.count);
+      } else if (selects) {
+        select_many(items, sort.count, sort.order);
       } else {
-        items = sort_whole(items, std::span<Item>(own + length, length), sort.order);
+        items = sort_whole(items, std::span<Item>(own + length, length), sort.order, has_ties);
       }
       std::ranges::transform(items.first(sort.count), positions + row * sort.count,
                              &Item::position);

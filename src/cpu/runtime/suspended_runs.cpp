@@ -23,6 +23,8 @@ void suspend_run(std::function<bool()> advance) {
   ++count;
 }
 
+bool has_suspended_runs() { return count > 0; }
+
 void finish_suspended_runs(const std::function<void()>& poll) {
   while (count > 0) {
     if (poll) poll();

@@ -11,5 +11,6 @@ void suspend_run(std::function<bool()> advance);
 
 // If `poll` throws, what is left stays suspended.
 void finish_suspended_runs(const std::function<void()>& poll = {});
+bool has_suspended_runs();
 
 }  // namespace quickmatch::cpu

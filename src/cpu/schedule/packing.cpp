@@ -115,13 +115,13 @@ PackRequests plan_packs(Nest& nest, const Program& program, const Tuning& tuning
   const Tuning::Packing& packing = tuning.packing;
   PackRequests requests;
   const int column = nest.vector_axis();
-  if (column == kNone || nest.axes_with(Role::Serial) != 0) return requests;
+  if (column == kNone) return requests;
   const Matmul matmul = nest.maps_lanes() ? match_matmul(nest, column) : Matmul{};
   for (int32_t index = 0; index < std::ssize(nest.accesses); ++index) {
     const Access& access = nest.accesses[index];
     const int64_t reuse = nest.reuse(access);
     if (access.array == kNone || access.is_write || reuse < packing.min_reuse ||
-        nest.is_indirect(index))
+        nest.is_indirect(index) || access.array == nest.output().array)
       continue;
     const int64_t stride = access.strides[column];
     // A prepacked array is a copy already, which its packed form replaces at no cost.

@@ -41,8 +41,15 @@ bool SharedPacks::share(Nest& nest, const PackRequest& request, std::vector<Step
       request.along != Loop::Vector || bytes > source.bytes) {
     return false;
   }
+  // A batch of matrices that many kernels read is attention's queries or keys. No later run will
+  // have those, and each kernel takes a slice of its own.
+  const bool is_activation =
+      source.kind == Array::Kind::Argument && !request.replaces_source &&
+      (access.axes() & nest.axes_with(Role::Map) & ~nest.axes_with(Loop::Vector)) != 0 &&
+      readers_[source_id] >= tuning.packing.min_kernels_to_share;
+  if (is_activation && bytes < source.bytes) return false;
   const bool is_affordable =
-      source.bytes <= prepack_bytes_left_ &&
+      !is_activation && source.bytes <= prepack_bytes_left_ &&
       bytes_prepacked_[source_id] + bytes <= tuning.packing.max_prepacked_forms * source.bytes;
   // A copy that replaces its source costs no memory.
   const bool prepacks = source.is_constant() && (request.replaces_source || is_affordable);

@@ -22,7 +22,7 @@ class NestTiler {
         machine_(machine),
         tuning_(machine.tuning()),
         tasks_(task_count(kernel.cycles, machine)),
-        threads_(tasks_ > 1 ? machine.threads : 1) {
+        threads_(tuning_.threads.for_work(kernel.cycles, machine.threads)) {
     for (int axis = 0; axis < nest_.rank(); ++axis) {
       extents_.push_back(nest_.axes[axis].extent);
       units_.push_back(tile_unit(nest_, axis, tuning_));
@@ -141,7 +141,7 @@ class NestTiler {
     const int column = nest_.vector_axis();
     // Narrow columns of every row are slow to walk.
     if (nest_.maps_lanes() && rows.empty()) {
-      points = std::max(points, divide_up(extents_[column], machine_.threads));
+      points = std::max(points, divide_up(extents_[column], threads_));
     }
     fit(mapped, points, threads_);
     if (!rows.empty() && !nest_.has_reduction()) {
@@ -165,6 +165,40 @@ class NestTiler {
     return depth * extents_[column] > tuning_.matmul.weight_dominance * row_traffic;
   }
 
+  // Among many threads, thin tiles would each bring in all of one operand for a little arithmetic.
+  // So if the caches allow a few tiles for each thread, this finds those with which the last thread
+  // ends soonest.
+  bool split_both_ways(int column, AxisSet rows, int64_t batches, int64_t max_height,
+                       int64_t max_width) {
+    const AxisList row_axes = list_of(nest_, rows);
+    const int64_t max_rounds = tuning_.threads.tasks_to_balance;
+    std::optional<Dims> best;
+    int64_t least = INT64_MAX;
+    const Dims original = sizes_;
+    const int64_t widest =
+        std::clamp(max_width, units_[column], round_up(extents_[column], units_[column]));
+    for (int64_t width = units_[column]; width <= widest; width += units_[column]) {
+      sizes_[column] = std::min(width, extents_[column]);
+      const int64_t blocks = batches * tile_count(only(column));
+      for (int64_t rounds = 1; rounds <= max_rounds; ++rounds) {
+        const int64_t share =
+            divide_up(nest_.points(rows), std::max<int64_t>(1, rounds * threads_ / blocks));
+        for (const int64_t height : {share, round_up(share, nest_.schedule.rows), 2 * share}) {
+          fit(row_axes, std::min(height, max_height));
+          const int64_t turns = divide_up(blocks * tile_count(rows), threads_);
+          const int64_t padded = round_up(tile_points(rows), nest_.schedule.rows);
+          const int64_t cost =
+              turns * (padded * width + tuning_.matmul.fetch_cost * (padded + width));
+          if (turns > max_rounds || cost >= least) continue;
+          least = cost;
+          best = sizes_;
+        }
+      }
+    }
+    sizes_ = best.value_or(original);
+    return best.has_value();
+  }
+
   void tile_matmul(AxisList& order, int column, const Matmul& matmul) {
     const Tuning::Matmul& tuning = tuning_.matmul;
     const AxisSet rows = nest_.axes_with(Loop::Row);
@@ -181,13 +215,19 @@ class NestTiler {
     const int64_t batches = nest_.points(batch);
     const int64_t parts = parts_to_balance(batches);
     const bool splits_columns = threads_split_columns(column, matmul);
-    sizes_[column] = part_size(extents_[column],
-                               budget / depth_bytes * (packs_rows ? tuning.packed_rows_width : 1),
-                               units_[column], splits_columns ? parts : 1);
+    const int64_t max_width = budget / depth_bytes * (packs_rows ? tuning.packed_rows_width : 1);
+    sizes_[column] =
+        part_size(extents_[column], max_width, units_[column], splits_columns ? parts : 1);
 
     int64_t height = kMaxTileRows;
     if (packs_rows) height = std::min(height, budget / depth_bytes * tuning.packed_rows_height);
     if (is_sum_split()) height = std::min(height, budget / (lane_bytes * sizes_[column]));
+    // With a few rows in each tile, unpacked weights pass through the cache and need not stay.
+    const int64_t widest = packs_.empty() ? max_width * tuning.packed_rows_width : max_width;
+    if (threads_ >= tuning_.threads.min_for_two_way_split && parts > 1 &&
+        split_both_ways(column, rows, batches, height, widest)) {
+      return fit(list_of(nest_, batch), 1);
+    }
     const int64_t blocks = batches * tile_count(only(column));
     const bool has_enough_tasks =
         splits_columns ? is_packed(matmul.panel) && is_sum_split() : tile_count(only(column)) > 1;

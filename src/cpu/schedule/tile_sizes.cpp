@@ -45,17 +45,21 @@ void fit_tile(Dims& sizes, DimsRef extents, DimsRef units, const AxisList& axes,
 
 int64_t task_count(double cycles, const Machine& machine) {
   const Tuning::Threads& tuning = machine.tuning().threads;
-  if (machine.threads == 1 || cycles < tuning.min_parallel_cycles) return 1;
-  const auto rounds = static_cast<int64_t>(cycles / (tuning.task_cycles * machine.threads));
-  return machine.threads * std::clamp<int64_t>(rounds, 1, tuning.max_tasks);
+  const int threads = tuning.for_work(cycles, machine.threads);
+  if (threads == 1) return 1;
+  const auto rounds = static_cast<int64_t>(cycles / (tuning.task_cycles * threads));
+  return threads * std::clamp<int64_t>(rounds, 1, tuning.max_tasks);
 }
 
 int64_t tile_unit(const Nest& nest, int axis, const Tuning& tuning) {
   if (nest.axes[axis].loop == Loop::Vector) {
     const int columns = nest.schedule.columns();
-    return nest.has_reduction() || nest.schedule.rows > 1
-               ? columns
-               : std::lcm(tuning.pointwise.split_multiple, columns);
+    if (nest.has_reduction() || nest.schedule.rows > 1) return columns;
+    // A scatter's columns may be all that threads can share.
+    const bool is_serial = nest.axes_with(Role::Serial) != 0;
+    return std::lcm(
+        is_serial ? tuning.pointwise.serial_split_multiple : tuning.pointwise.split_multiple,
+        columns);
   }
   if (nest.axes[axis].loop > Loop::Vector) return nest.axes[axis].extent;
   if (nest.schedule.dot && axis + std::popcount(nest.unrolled_axes()) + 1 == nest.rank()) {

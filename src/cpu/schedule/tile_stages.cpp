@@ -13,6 +13,7 @@ namespace quickmatch::cpu {
 void tile_stages(Kernel& kernel, const Machine& machine) {
   const Tuning::Stages& tuning = machine.tuning().stages;
   const auto rank = static_cast<int>(kernel.extents.size());
+  const int threads = machine.tuning().threads.for_work(kernel.cycles, machine.threads);
   Dims units(rank, 1);
   int64_t point_bytes = 1;
   int64_t min_points = 1;
@@ -32,7 +33,7 @@ void tile_stages(Kernel& kernel, const Machine& machine) {
                          return access.panel_axis == axis || access.is_transposed;
                        }) ||
           nest.schedule.uses_matrix_unit();
-      if (is_required || unit * machine.threads <= kernel.extents[grid_axis]) {
+      if (is_required || unit * threads <= kernel.extents[grid_axis]) {
         units[grid_axis] = unit;
       }
       can_split_strips &= !is_required || own_unit == 1;
@@ -51,20 +52,19 @@ void tile_stages(Kernel& kernel, const Machine& machine) {
   }
   const int64_t tasks = task_count(kernel.cycles, machine);
   // A few strips of rows cannot be shared out evenly, and each would read the weights again.
-  if (const int64_t share = divide_up(kernel.extents[0], machine.threads);
+  if (const int64_t share = divide_up(kernel.extents[0], threads);
       rank == 1 && tasks > 1 && share <= std::min(min_points, max_points) && can_split_strips) {
     kernel.tile = {share};
     return;
   }
   const int64_t cached_points = share_of(machine.target.l2_bytes, tuning.tile_l2) / point_bytes;
   const int64_t all = product(kernel.extents);
-  const int64_t task_points =
-      std::max(divide_up(all, tasks), std::min(min_points, all / machine.threads));
+  const int64_t task_points = std::max(divide_up(all, tasks), std::min(min_points, all / threads));
   const int64_t points = std::min({std::max(min_points, cached_points), max_points, task_points});
   AxisList axes(rank);
   std::iota(axes.begin(), axes.end(), 0);
   kernel.tile = kernel.extents;
-  fit_tile(kernel.tile, kernel.extents, units, axes, points, tasks > 1 ? machine.threads : 1);
+  fit_tile(kernel.tile, kernel.extents, units, axes, points, threads);
 }
 
 }  // namespace quickmatch::cpu

@@ -2,6 +2,7 @@
 // snapshots in tests/cpp/cpu/plans/ show what a change does to each kind of processor.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace quickmatch::cpu {
@@ -61,6 +62,7 @@ struct Tuning {
     double max_chain_cost = 64;   // above this, four copies spill and compile slowly
     int64_t max_short_loop = 4;   // iterations; such a scalar loop is better not innermost
     int64_t split_multiple = 64;  // elements, so that threads do not share cache lines
+    int64_t serial_split_multiple = 32;  // a pair of lines, which are fetched together
   } pointwise;
 
   // Loads whose contiguous axis is not the vector axis.
@@ -85,10 +87,16 @@ struct Tuning {
 
   // Sharing a kernel among threads.
   struct Threads {
-    double min_parallel_cycles = 12000;  // less work is over before a second thread could help
-    double task_cycles = 48000;          // the least that repays fetching another task
-    int64_t max_tasks = 8;               // for each thread, so that one that lags can be helped
-    int64_t tasks_to_balance = 4;        // for each thread; with this many, any count shares evenly
+    double min_thread_cycles = 6000;  // less work is over before another thread could help
+    double task_cycles = 48000;       // the least that repays fetching another task
+    int64_t max_tasks = 8;            // for each thread, so that one that lags can be helped
+    int64_t tasks_to_balance = 4;     // for each thread; with this many, any count shares evenly
+    int min_for_two_way_split = 4;    // fewer threads share a matmul's rows or its columns
+
+    // How many of the `available` threads are worth using.
+    int for_work(double cycles, int available) const {
+      return static_cast<int>(std::clamp<double>(cycles / min_thread_cycles, 1, available));
+    }
   } threads;
 
   // Splitting a long sum into ranges, for the cache's sake and for accuracy's.
@@ -113,6 +121,7 @@ struct Tuning {
     int64_t packed_rows_height = 2;   // blocks' worth of packed rows, each read once per panel
     int64_t min_task_strips = 8;      // of rows in a task, to repay bringing in a block of weights
     int64_t max_result_depths = 4;    // a wider result leaves the cache, whichever thread wrote it
+    int64_t fetch_cost = 12;          // multiply-adds, to bring an element into a core and pack it
     int64_t weight_dominance = 2;     // weights this much larger than the rows are what is shared
   } matmul;
 
@@ -144,6 +153,8 @@ struct Tuning {
     int64_t min_unit_rows_per_thread = 1024;
     double unit_weights_l2 = 0.5;  // of L2, for all the weights of a kernel that has such a matmul
     int64_t small_points = 1 << 15;  // a kernel this small need not share evenly among threads
+    int64_t min_rows_to_share = 8;   // with no matmul, this many may be one or two for each thread,
+    double min_balance = 0.8;        // if the threads are then this busy
     int64_t tiny_points = 1 << 12;   // a producer this small must not force its tiling on others
     int64_t min_tile_width = 16;     // elements; narrower tiles use only part of a cache line
     int64_t max_tile_l2 = 8;         // times L2; such a tile still beats a trip to memory

@@ -183,7 +183,7 @@ ModuleRef Client::compile(const std::string& stablehlo) {
     module->handle = own<abi::DestroyExecutable>(loaded);
   } else {
     ++counter("PluginCompile");
-    const Timed timed("PluginCompileTime");
+    const Timed timed("PluginCompileTime", Activity::Compiling);
     const abi::Sized<abi::Source> source{.fields = {text_of(stablehlo), text_of("mlir")}};
     const abi::Compile request{handle_.get(), &source, text_of(compile_options_)};
     module->handle = own<abi::DestroyExecutable>(plugin_.call(request).executable);

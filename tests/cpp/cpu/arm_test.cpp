@@ -17,7 +17,7 @@
 #include "cpu/codegen/emitter.h"
 #include "cpu/jit/code_generator.h"
 #include "cpu/pipeline.h"
-#include "cpu/runtime/launch.h"
+#include "cpu/runtime/parallel_region.h"
 #include "harness/narrow_cases.h"
 #include "support/rounding.h"
 
@@ -143,7 +143,7 @@ Array run_on_arm(const RandomCase& narrow, const cpu::Target& target) {
       cpu::append_frame(kernel.stages[stage], words);
       calls.push_back({name(stage), image.add(std::ssize(words) * 8, frame)});
     };
-    cpu::Launch(kernel, program, code, target.tuning).run(run);
+    cpu::run_whole(cpu::Launch(kernel, program, code, target.tuning), run);
   }
   EXPECT_TRUE(uses_dot) << program;
   const Type& type = narrow.graph[narrow.graph.outputs[0]].type;

@@ -8,8 +8,9 @@
 namespace quickmatch::testing {
 namespace {
 
-void fuzz_backend(uint64_t first_seed, int64_t count, int thread_count, const cpu::Target& target) {
-  const std::shared_ptr<Backend> backend = cpu::make_backend(threads(thread_count), target);
+void fuzz_backend(uint64_t first_seed, int64_t count, const cpu::ThreadPool& pool,
+                  const cpu::Target& target) {
+  const std::shared_ptr<Backend> backend = cpu::make_backend(pool, target);
   fuzz(first_seed, count, [&](const RandomCase& program) {
     Harness harness(*backend, program);
     std::vector<Array> first = harness.run();
@@ -21,13 +22,27 @@ void fuzz_backend(uint64_t first_seed, int64_t count, int thread_count, const cp
   });
 }
 
-TEST(CpuFuzz, OnOneThread) { fuzz_backend(1'000'000, 150, 1, cpu::Target::host()); }
+TEST(CpuFuzz, OnOneThread) { fuzz_backend(1'000'000, 150, threads(1), cpu::Target::host()); }
 
-TEST(CpuFuzz, OnThreeThreads) { fuzz_backend(2'000'000, 150, 3, cpu::Target::host()); }
+TEST(CpuFuzz, OnThreeThreads) { fuzz_backend(2'000'000, 150, threads(3), cpu::Target::host()); }
+
+// Small kernels then get any number of threads, from one to all, and share parallel regions.
+cpu::Target with_cheap_threads() {
+  cpu::Target target = cpu::Target::host();
+  target.tuning.threads.min_thread_cycles = 20;
+  target.tuning.threads.task_cycles = 40;
+  return target;
+}
+
+TEST(CpuFuzz, OnManyThreads) { fuzz_backend(6'000'000, 100, threads(7), with_cheap_threads()); }
+
+TEST(CpuFuzz, OnThreadsThatNeverRunAtOnce) {
+  fuzz_backend(6'000'000, 100, {.size = [] { return 7; }}, with_cheap_threads());
+}
 
 TEST(CpuFuzz, WithNarrowVectors) {
   if (!cpu::Target::host().is_x86()) GTEST_SKIP() << "this processor cannot run SSE2 code";
-  fuzz_backend(3'000'000, 60, 2, cpu::Target::named("sse2"));
+  fuzz_backend(3'000'000, 60, threads(2), cpu::Target::named("sse2"));
 }
 
 // Small programs then need all the tiling that large ones do.
@@ -35,7 +50,7 @@ TEST(CpuFuzz, WithTinyCaches) {
   cpu::Target target = cpu::Target::host();
   target.l1_bytes = 256;
   target.l2_bytes = 2048;
-  fuzz_backend(5'000'000, 100, 2, target);
+  fuzz_backend(5'000'000, 100, threads(2), target);
 }
 
 // The schedules of AVX-512, in instructions that this processor has.
@@ -43,7 +58,7 @@ TEST(CpuFuzz, WithWideVectors) {
   cpu::Target target = cpu::Target::host();
   target.vector_bytes = 64;
   target.vector_registers = 32;
-  fuzz_backend(4'000'000, 60, 2, target);
+  fuzz_backend(4'000'000, 60, threads(2), target);
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <ranges>
+
 #include <set>
 
 #include "cpu/codegen/emitter.h"
@@ -21,10 +23,10 @@ class CpuPlan : public ::testing::Test {
     return parameter(graph_, inputs_++, {DType::F32, std::move(shape)}, donated);
   }
 
-  Program planned(Values outputs, const std::string& target = "avx2") {
+  Program planned(Values outputs, const std::string& target = "avx2", int threads = 2) {
     for (const Value output : outputs) graph_.outputs.push_back(output.id());
     inputs_ = 0;
-    return plan(std::exchange(graph_, {}), {Target::named(target), 2, int64_t{1} << 30});
+    return plan(std::exchange(graph_, {}), {Target::named(target), threads, int64_t{1} << 30});
   }
 
   Value linear(int64_t rows) {
@@ -53,6 +55,30 @@ std::vector<Nest> nests_of(const Program& program) {
 
 bool is_in_place(const Program& program, ArrayId output) {
   return program.arrays[output].is_donated;
+}
+
+int64_t tasks_of(const Step& step) {
+  const auto& kernel = std::get<Kernel>(step);
+  int64_t tasks = 1;
+  for (size_t axis = 0; axis + kernel.sequential_axes < kernel.tile.size(); ++axis)
+    tasks *= (kernel.extents[axis] + kernel.tile[axis] - 1) / kernel.tile[axis];
+  return tasks;
+}
+
+TEST_F(CpuPlan, ASmallKernelIsCutForFewOfManyThreads) {
+  const int64_t tasks = tasks_of(planned({input({16384}) * 2}, "avx2", 64).steps.at(0));
+  EXPECT_GT(tasks, 1);
+  EXPECT_LE(tasks, 16);
+}
+
+TEST_F(CpuPlan, ASoftmaxStaysOneKernelOnManyThreads) {
+  EXPECT_EQ(planned({softmax(input({128, 4096}))}, "avx2", 64).steps.size(), 1);
+}
+
+TEST_F(CpuPlan, ThreadsShareTheSumOfASmallProduct) {
+  const Program program =
+      planned({dot(transpose(input({65536, 12}), 0, 1), input({65536, 16}))}, "avx2", 64);
+  EXPECT_GE(std::ranges::max(program.steps | std::views::transform(tasks_of)), 64);
 }
 
 TEST_F(CpuPlan, MovementDissolvesIntoAPointwiseChain) {
