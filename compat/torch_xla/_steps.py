@@ -53,16 +53,16 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
     """Runs the recorded operations, then the step closures. `wait` also waits for them to end."""
     _settings.apply(final=True)
     closures, _closures.waiting = _closures.waiting, []
+    _C.sync()
     if wait:
-        torch.xla.synchronize()  # type: ignore[attr-defined]
-    else:
-        quickmatch.sync()
+        _C.wait_for_backend()
     for closure, run_async in closures:
         if run_async:
             _closures.start(closure)
         else:
             closure()
-    _closures.collect(0 if wait else MAX_UNFINISHED_CLOSURES)
+    if _closures.started:
+        _closures.collect(0 if wait else MAX_UNFINISHED_CLOSURES)
 
 
 _graphs_of_blocks: dict[Hashable, set[int]] = {}

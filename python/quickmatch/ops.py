@@ -12,6 +12,18 @@ __all__ = ["linear_sum_assignment", "paged_attention", "write_to_cache"]
 _library = torch.library.Library("quickmatch", "FRAGMENT")
 _library.define("_attention_dropout_mask(Tensor seed, int[] size, float dropout) -> Tensor")
 _library.define("_fft(Tensor rows, int kind, int n) -> Tensor")
+_library.define(
+    "_csr_matmul(Tensor row_starts, Tensor columns, Tensor values, Tensor dense) -> Tensor"
+)
+_library.define(
+    "_recurrent_steps(str kind, Tensor projected, Tensor hidden, Tensor? cell, Tensor weight,"
+    " Tensor? bias, Tensor? active, bool is_reversed) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+_library.define(
+    "_recurrent_steps_backward(str kind, Tensor kept, Tensor? output_grads, Tensor hidden_grad,"
+    " Tensor? cell_grad, Tensor weight, Tensor? weight_total, Tensor? bias_total, Tensor? active,"
+    " bool is_reversed) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
 _library.define("linear_sum_assignment(Tensor cost, bool maximize=False) -> (Tensor, Tensor)")
 _library.define(
     "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables,"

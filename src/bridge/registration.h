@@ -18,13 +18,16 @@ void register_copy_kernels();
 // overrides/
 void register_view_autograd();
 void register_linear_autograd();
-void register_lstm();
+void register_recurrent_layers();
 void register_attention();
 void register_grouped_mm();
 void register_histc();
 void register_fft();
 void register_autocast();
 void register_own_operators();
+
+// sparse/
+void register_sparse_kernels();
 
 // dispatch/. This comes last, because it covers the operators that still have no kernel.
 void register_operator_kernels();

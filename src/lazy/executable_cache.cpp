@@ -11,7 +11,9 @@
 #include "backend/metrics.h"
 #include "backend/settings.h"
 #include "ir/text.h"
+#include "lazy/assumptions.h"
 #include "lazy/embedder.h"
+#include "lazy/mode.h"
 #include "lazy/observer.h"
 #include "lazy/trace/subtrace.h"
 #include "support/lru_cache.h"
@@ -24,61 +26,17 @@ constexpr size_t kMaxExecutables = 1024;
 constexpr size_t kMaxTransientExecutables = 32;
 constexpr int64_t kMaxExecutableBytes = int64_t{256} << 20;
 
-// The offset of one read of a read-only storage, relative to the lowest read of that storage.
-struct ReadOffset {
-  int64_t slot;
-  int64_t bytes;
-  bool operator==(const ReadOffset&) const = default;
-};
-
-// Everything that an executable assumes about the calls that it runs.
-struct Assumptions {
-  std::vector<Usage> usage;
-  std::vector<int64_t> key;
-  std::vector<ReadOffset> read_offsets;  // compiled in, until they are seen to vary
-  bool is_transient = false;
-};
-
 struct CompiledTrace {
   std::shared_ptr<const Executable> executable;
   std::vector<TraceGraph::Input> inputs;
   std::vector<int32_t> outputs;
   std::vector<int32_t> output_of;  // by slot, or -1
-  std::vector<ReadOffset> read_offsets;
-  std::vector<bool> has_dynamic_offsets;  // by slot
+  CompiledOffsets offsets;
+  size_t trace_scalars = 0;  // the moving offsets come after this many
   int64_t serial = 0;
+  // For a graph of fallbacks that stands in for one too slow to compile: how often it may yet run.
+  std::unique_ptr<std::atomic<int64_t>> runs_left;
 };
-
-Assumptions assumptions_of(const Trace& trace, Calls calls, Route route) {
-  Assumptions result{usage_of(trace, calls), {static_cast<int64_t>(route)}, {}};
-  std::vector<int64_t>& key = result.key;
-  key.reserve(2 * (1 + calls.size() + trace.refs.size() + trace.slots.size()));
-  key.push_back(embedder().backend().host_threads());  // a plan is fitted to their number
-  key.push_back(std::ssize(calls));
-  for (const TracedCall& call : calls) {
-    key.push_back(call.spec->id);
-    key.push_back(int64_t{call.first_ref} << 32 | call.first_scalar);
-    trace.for_each_tensor(call, [&](const Footprint&, const TensorRef& ref) {
-      const Usage& usage = result.usage[ref.slot];
-      key.push_back(2 * int64_t{ref.slot} + (usage.written ? 1 : 0));
-      if (usage.written) {
-        key.push_back(ref.offset);
-      } else if (trace.slots[ref.slot].buffer) {
-        result.read_offsets.push_back({ref.slot, ref.offset - usage.begin});
-      }
-    });
-  }
-  for (size_t index = 0; index < trace.slots.size(); ++index) {
-    const Slot& slot = trace.slots[index];
-    Usage& usage = result.usage[index];
-    const bool is_dead = usage.written || (!slot.needed && usage.end - usage.begin == slot.bytes);
-    usage.donated = usage.touched() && is_dead && !slot.borrowed && slot.buffer.use_count() == 1;
-    key.push_back((slot.buffer ? 1 : 0) | (usage.donated ? 2 : 0) |
-                  (usage.written && slot.needed ? 4 : 0));
-    key.push_back(usage.written || usage.donated ? slot.bytes : 0);
-  }
-  return result;
-}
 
 class ExecutableCache {
  public:
@@ -113,20 +71,6 @@ ExecutableCache& cache(bool is_transient = false) {
   return is_transient ? *transient : *lasting;
 }
 
-// Returns whether `compiled` can run with the read offsets in `now`. Marks the slots whose offsets
-// have varied, now or before, so that a recompilation takes those offsets as parameters.
-bool offsets_fit(const CompiledTrace& compiled, Assumptions& now) {
-  if (compiled.read_offsets == now.read_offsets) return true;
-  bool fits = true;
-  for (size_t index = 0; index < now.read_offsets.size(); ++index) {
-    const int64_t slot = now.read_offsets[index].slot;
-    const bool moved = now.read_offsets[index] != compiled.read_offsets[index];
-    if (moved && !compiled.has_dynamic_offsets[slot]) fits = false;
-    if (moved || compiled.has_dynamic_offsets[slot]) now.usage[slot].has_dynamic_offsets = true;
-  }
-  return fits;
-}
-
 void dump(const Graph& graph) {
   const std::filesystem::path& directory = settings().dump_directory;
   if (directory.empty()) return;
@@ -142,11 +86,12 @@ void dump(const Graph& graph) {
   }
 }
 
-TraceGraph lower(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route) {
-  const Timed timed("LoweringTime");
-  if (!has_subtraces(calls)) return to_graph(trace, calls, usage, route);
-  const ExpandedTrace expanded(trace, calls, usage);
-  TraceGraph lowered = to_graph(expanded.trace, expanded.trace.calls, expanded.usage, route);
+TraceGraph lower(const Trace& trace, Calls calls, const Assumptions& now, Route route) {
+  const Timed timed("LoweringTime", Activity::Planning);
+  if (!has_subtraces(calls)) return to_graph(trace, calls, now.usage, route, now.moving);
+  const ExpandedTrace expanded(trace, calls, now.usage);
+  TraceGraph lowered =
+      to_graph(expanded.trace, expanded.trace.calls, expanded.usage, route, now.moving);
   for (TraceGraph::Input& input : lowered.inputs) {
     if (input.ref < 0) continue;
     const int64_t offset = expanded.trace.refs[input.ref].offset;
@@ -157,26 +102,42 @@ TraceGraph lower(const Trace& trace, Calls calls, std::span<const Usage> usage, 
   return lowered;
 }
 
-std::shared_ptr<const CompiledTrace> compile(const Trace& trace, Calls calls, Route route,
-                                             const Assumptions& now) {
-  const Timed timed("CompileTime");
-  TraceGraph lowered = lower(trace, calls, now.usage, route);
+std::shared_ptr<CompiledTrace> compile(const Trace& trace, Calls calls, Route route,
+                                       const Assumptions& now, bool may_decline) {
+  TraceGraph lowered = lower(trace, calls, now, route);
+  lowered.graph.may_be_declined = may_decline;
   dump(lowered.graph);
   static std::atomic<int64_t> count = 0;
-  std::vector<bool> has_dynamic_offsets;
-  for (const Usage& usage : now.usage) has_dynamic_offsets.push_back(usage.has_dynamic_offsets);
   std::vector<int32_t> output_of(now.usage.size(), -1);
   for (int32_t index = 0; const int32_t slot : lowered.outputs) output_of[slot] = index++;
   return std::make_shared<CompiledTrace>(
-      CompiledTrace{embedder().backend().compile(std::move(lowered.graph)),
-                    std::move(lowered.inputs), std::move(lowered.outputs), std::move(output_of),
-                    now.read_offsets, std::move(has_dynamic_offsets), ++count});
+      embedder().backend().compile(std::move(lowered.graph)), std::move(lowered.inputs),
+      std::move(lowered.outputs), std::move(output_of),
+      CompiledOffsets(now, std::move(lowered.offset_multiples)), trace.scalars.size(), ++count);
+}
+
+std::shared_ptr<const CompiledTrace> compile_if_worthwhile(const Trace& trace, Calls calls,
+                                                           Route route, const Assumptions& now) {
+  const Timed timed("CompileTime", Activity::Planning);
+  // A captured function is meant to be compiled.
+  const bool may_decline =
+      route == Route::Fastest && mode() == Mode::Compile && !now.is_hot && !has_subtraces(calls);
+  try {
+    return compile(trace, calls, route, now, may_decline);
+  } catch (const SlowToCompile& slow) {
+    ++counter("CompilationsPostponed");
+    const std::shared_ptr<CompiledTrace> cold = compile(trace, calls, Route::Fallback, now, false);
+    cold->runs_left = std::make_unique<std::atomic<int64_t>>(slow.break_even_runs);
+    return cold;
+  }
 }
 
 // The executable for some calls, or null if it is still to be compiled.
 std::shared_ptr<const CompiledTrace> look_up(Assumptions& now) {
   std::shared_ptr<const CompiledTrace> compiled = cache(now.is_transient).find(bytes_of(now.key));
-  return compiled && offsets_fit(*compiled, now) ? compiled : nullptr;
+  if (!compiled) return nullptr;
+  now.is_hot = !compiled->runs_left || --*compiled->runs_left <= 0;
+  return compiled->offsets.fit(now) && !(compiled->runs_left && now.is_hot) ? compiled : nullptr;
 }
 
 void count_lookup(bool is_hit) {
@@ -188,11 +149,14 @@ void count_lookup(bool is_hit) {
 void run(Trace& trace, Calls calls, Route route, const Assumptions& now,
          std::shared_ptr<const CompiledTrace> compiled, const RunOptions& options) {
   const bool is_hit = compiled != nullptr;
+  const Charge running(Activity::Kernels);
   std::optional<RunRecorder> recorder;
-  if (RunRecorder::is_wanted()) [[unlikely]]
+  if (RunRecorder::is_wanted()) [[unlikely]] {
+    const Charge charge(Activity::Observing);
     recorder.emplace(trace, calls, now.usage, route);
+  }
   if (!is_hit) {
-    compiled = compile(trace, calls, route, now);
+    compiled = compile_if_worthwhile(trace, calls, route, now);
     cache(now.is_transient).insert(bytes_of(now.key), compiled);
   }
 
@@ -205,12 +169,20 @@ void run(Trace& trace, Calls calls, Route route, const Assumptions& now,
                          ref >= 0 ? trace.refs[ref].offset + shift : start,
                          compiled->output_of[slot]});
   }
+  std::vector<int64_t> with_offsets;
+  if (!compiled->offsets.moving().empty()) {
+    with_offsets = trace.scalars;
+    with_offsets.resize(compiled->trace_scalars);
+    for (const int32_t ref : compiled->offsets.moving())
+      with_offsets.push_back(trace.refs[ref].offset);
+  }
   std::vector<BufferRef> outputs;
   try {
-    const Timed timed("ExecuteTime");
-    if (recorder) recorder->start(compiled->serial, !is_hit);
-    outputs = compiled->executable->run(arguments, trace.scalars,
-                                        recorder ? RunOptions{options.poll, &*recorder} : options);
+    const Timed timed("ExecuteTime", Activity::Kernels);
+    if (recorder) recorder->start(compiled->serial, !is_hit, compiled->runs_left != nullptr);
+    outputs =
+        compiled->executable->run(arguments, with_offsets.empty() ? trace.scalars : with_offsets,
+                                  recorder ? RunOptions{options.poll, &*recorder} : options);
     if (recorder) recorder->succeed();
   } catch (const CheckFailed& failed) {
     throw CallFailed(failed.origin, nullptr);
@@ -243,12 +215,12 @@ void execute_segment(Segment& segment, std::span<Slot> slots, const RunOptions& 
   };
   swap_buffers();
   const auto give_back = llvm::make_scope_exit(swap_buffers);
-  Assumptions now = assumptions_of(trace, trace.calls, Route::Lowered);
+  Assumptions now = assumptions_of(trace, trace.calls, Route::Fastest);
   now.is_transient = std::ranges::any_of(
       trace.calls, [](const TracedCall& call) { return call.spec->is_transient().load(); });
   std::shared_ptr<const CompiledTrace> compiled = look_up(now);
   progress.is_hit &= compiled != nullptr;
-  run(trace, trace.calls, Route::Lowered, now, std::move(compiled), options);
+  run(trace, trace.calls, Route::Fastest, now, std::move(compiled), options);
   for (Slot& slot : trace.slots) {
     if (!slot.needed) slot.buffer.reset();
   }
@@ -258,7 +230,7 @@ void execute_segment(Segment& segment, std::span<Slot> slots, const RunOptions& 
 void execute_all(Trace& trace, const RunOptions& options, Progress& progress) {
   std::vector<size_t> cuts = required_cuts(trace.calls);
   if (cuts.empty() && progress.done == 0) {
-    Assumptions now = assumptions_of(trace, trace.calls, Route::Lowered);
+    Assumptions now = assumptions_of(trace, trace.calls, Route::Fastest);
     std::shared_ptr<const CompiledTrace> compiled = look_up(now);
     // An observer is shown each flush as one graph.
     if (!compiled && !RunRecorder::is_wanted() && !embedder().backend().pads_lengths()) {
@@ -268,7 +240,7 @@ void execute_all(Trace& trace, const RunOptions& options, Progress& progress) {
     }
     if (cuts.empty()) {
       count_lookup(compiled != nullptr);
-      return run(trace, trace.calls, Route::Lowered, now, std::move(compiled), options);
+      return run(trace, trace.calls, Route::Fastest, now, std::move(compiled), options);
     }
   } else if (cuts.empty()) {
     cuts = progress.cuts.emplace(choose_cuts(trace)).positions;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/time_ledger.h"
+
 namespace quickmatch::lazy {
 namespace {
 
@@ -41,9 +43,12 @@ std::atomic<Observer*>& observer() {
 }
 
 int32_t current_site() {
-  if (pinned_site >= 0) return pinned_site;
   Observer* const current = observer().load(std::memory_order_acquire);
-  return current != nullptr ? current->site() : -1;
+  if (current == nullptr) return pinned_site;
+  const Charge charge(Activity::Observing);
+  const int32_t site = pinned_site >= 0 ? pinned_site : current->site();
+  Charge::note_site(site);
+  return site;
 }
 
 void pin_site(int32_t site) { pinned_site = site; }
@@ -58,17 +63,21 @@ RunRecorder::~RunRecorder() {
   phase_.reset();
   run_.end = Clock::now();
   if (run_.executable == 0) run_.ready = run_.end;
+  for (const GraphRun::Kernel& kernel : run_.kernels) Charge::waive(kernel.end - kernel.begin);
+  const Charge charge(Activity::Observing);
   if (Observer* const current = observer()) current->ran(run_);
 }
 
-void RunRecorder::start(int64_t executable, bool was_compiled) {
+void RunRecorder::start(int64_t executable, bool was_compiled, bool is_postponed) {
+  run_.is_postponed = is_postponed;
   run_.executable = executable;
   run_.was_compiled = was_compiled;
   open_range(phase_, [] { return "quickmatch::graph"; });
   run_.ready = Clock::now();
 }
 
-void RunRecorder::begin(std::span<const int32_t> origins, std::span<const int32_t> producers) {
+TaskTimes* RunRecorder::begin(std::span<const int32_t> origins,
+                              std::span<const int32_t> producers) {
   GraphRun::Kernel& kernel = run_.kernels.emplace_back();
   std::ranges::copy_if(origins, std::back_inserter(kernel.calls), [](int32_t n) { return n >= 0; });
   std::ranges::sort(kernel.calls);
@@ -76,7 +85,9 @@ void RunRecorder::begin(std::span<const int32_t> origins, std::span<const int32_
   kernel.producers.assign(producers.begin(), producers.end());
   open_range(kernel_, [&] { return kernel_name(run_.expanded.trace, kernel.calls); });
   is_in_kernel_ = true;
+  const Observer* const current = observer();
   kernel.begin = Clock::now();
+  return current != nullptr && current->wants_task_times() ? &kernel.tasks : nullptr;
 }
 
 void RunRecorder::end() {

@@ -18,6 +18,7 @@ struct GraphRun {
     std::vector<int32_t> producers;
     Time begin;
     Time end;
+    TaskTimes tasks;
   };
 
   ExpandedTrace expanded;
@@ -28,6 +29,7 @@ struct GraphRun {
   Time end;
   int64_t executable = 0;  // the same for all runs of one executable
   bool was_compiled = false;
+  bool is_postponed = false;  // it ran as fallbacks, because it would be slow to compile
   bool has_failed = true;
   std::vector<Kernel> kernels;
 };
@@ -41,6 +43,7 @@ class Observer {
   // A fallback ran at once, outside any graph.
   virtual void ran_at_once(std::string_view operation, std::string_view reason) = 0;
   virtual void ran(const GraphRun& run) = 0;
+  virtual bool wants_task_times() const { return false; }
 };
 
 // Null while there is none. An observer is never destroyed while the engine may be in use.
@@ -60,10 +63,10 @@ class RunRecorder final : public KernelObserver {
   RunRecorder(const RunRecorder&) = delete;
   RunRecorder& operator=(const RunRecorder&) = delete;
 
-  void start(int64_t executable, bool was_compiled);
+  void start(int64_t executable, bool was_compiled, bool is_postponed);
   void succeed() { run_.has_failed = false; }
 
-  void begin(std::span<const int32_t> origins, std::span<const int32_t> producers) override;
+  TaskTimes* begin(std::span<const int32_t> origins, std::span<const int32_t> producers) override;
   void end() override;
 
  private:

@@ -1,5 +1,6 @@
 #include "lazy/pending_calls.h"
 
+#include "backend/time_ledger.h"
 #include "lazy/embedder.h"
 #include "lazy/engine_lock.h"
 #include "lazy/mode.h"
@@ -69,6 +70,7 @@ RecipeRef PendingCalls::recipe_of(const Storage& storage, int64_t max_bytes) {
 }
 
 std::exception_ptr PendingCalls::run() {
+  const Charge charge(Activity::Planning);
   const BlockingScope blocking;
   EngineLock lock(engine_mutex());
   require(!is_running_here(),

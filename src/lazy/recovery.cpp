@@ -54,7 +54,7 @@ class Recovery {
       mark_needed();
       try {
         execute(trace_, Calls(calls_).subspan(begin_, end_ - begin_),
-                begin_ == suspect_ ? Route::Fallback : Route::Lowered);
+                begin_ == suspect_ ? Route::Fallback : Route::Fastest);
       } catch (const std::exception&) {
         return std::current_exception();
       }

@@ -56,7 +56,8 @@ bool RunAhead::is_as_expected(const Trace& trace, size_t end) const {
        ++position) {
     const TracedCall& call = trace.calls[position];
     const int64_t spec = expected_.steady_specs[position];
-    fits = fits && (spec == 0 || spec == call.spec->id) && call.spec->body && !call.follows_barrier;
+    fits = fits && (spec == 0 || spec == call.spec->id) && uses_body(*call.spec, Route::Fastest) &&
+           !call.follows_barrier;
     trace.for_each_tensor(call, [&](const Footprint& /*footprint*/, const TensorRef& ref) {
       fits &= !trace.slots[ref.slot].borrowed;
     });

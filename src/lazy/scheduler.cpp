@@ -163,6 +163,12 @@ void flush() {
   raise_kept_error(pending);
 }
 
+bool is_idle() {
+  const EngineLock lock(engine_mutex());
+  return captured == nullptr && flush_policy() != FlushPolicy::Refused &&
+         own_pending_calls().is_empty();
+}
+
 uint64_t take_digest() {
   const EngineLock lock(engine_mutex());
   return own_pending_calls().take_digest();

@@ -21,6 +21,9 @@ void add_optimization_barrier();
 // Runs this thread's pending calls, and raises their first error. A FlushScope may give the cause.
 void flush();
 
+// Whether this thread has no pending calls, and is neither capturing nor refusing graph breaks.
+bool is_idle();
+
 // A hash of the calls that this thread has recorded since it last asked.
 uint64_t take_digest();
 

@@ -136,10 +136,15 @@ class Call {
     layouts.push_back({result, Strides::Contiguous, -1, Dims(order)});
   }
 
+  // Says that PyTorch's kernel is faster than this lowering is on the CPU. A large call then runs
+  // that, while small calls, plugins, exports and strict mode keep the lowering.
+  void prefer_cpu_kernel_if(bool is_faster) { prefers_cpu_kernel |= is_faster; }
+
   // The rest is for the bridge.
   virtual ~Call() = default;
   // 0 or 1 for a comparison, the bits of a difference, or else the scalar's own 64 bits.
   virtual std::optional<int64_t> answer(const Question& question) = 0;
+  bool prefers_cpu_kernel = false;
   std::vector<Write> writes;
   std::vector<Layout> layouts;
 };

@@ -17,16 +17,6 @@ Value read_block(Value block, DimsRef strides, DimsRef start, DimsRef shape, con
   return composed ? view(block, *composed) : Value();
 }
 
-bool misses(const Window& read, const Window& written, DimsRef shape) {
-  if (read.highest() < written.lowest() || written.highest() < read.lowest()) return true;
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    const auto [read_low, read_high] = range_along(read, shape, dim);
-    const auto [written_low, written_high] = range_along(written, shape, dim);
-    if (read_high < written_low || written_high < read_low) return true;
-  }
-  return false;
-}
-
 Value read_part(Value part, const Window& read, const Window& written, DimsRef shape) {
   if (coalesced(read) == coalesced(written)) return reshape(part, read.shape);
   const std::optional<Box> box = as_box(written, shape);
@@ -58,6 +48,16 @@ Value through_updates(Value x, const Window& read) {
 }
 
 }  // namespace
+
+bool misses(const Window& read, const Window& written, DimsRef shape) {
+  if (read.highest() < written.lowest() || written.highest() < read.lowest()) return true;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    const auto [read_low, read_high] = range_along(read, shape, dim);
+    const auto [written_low, written_high] = range_along(written, shape, dim);
+    if (read_high < written_low || written_high < read_low) return true;
+  }
+  return false;
+}
 
 Value ReadForwarder::forward(Value x, const Window& window) {
   if (x.op() == Op::Concat) return into_concat(x, window);

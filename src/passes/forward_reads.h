@@ -9,6 +9,9 @@
 
 namespace quickmatch {
 
+// True only if two windows, which are not empty, share no element of an array.
+bool misses(const Window& read, const Window& written, DimsRef shape);
+
 class ReadForwarder {
  public:
   // What `window`, which is not empty, reads from x, as a view of something that x was made from:

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "ir/verifier.h"
+#include "passes/accumulate_slices.h"
 #include "passes/common_subexpressions.h"
 #include "passes/dead_code.h"
 #include "passes/narrow_to_demand.h"
@@ -30,6 +31,7 @@ Graph optimize(Graph graph) {
   // These count the uses of a product, so they need the dead ones gone.
   run_pass("narrow_to_demand", narrow_to_demand, graph);
   run_pass("stack_summed_products", stack_summed_products, graph);
+  run_pass("accumulate_slices", accumulate_slices, graph);
   return graph;
 }
 

@@ -8,12 +8,6 @@ from fnmatch import fnmatchcase
 from quickmatch import backends
 
 REASONS = {
-    "The device has no sparse tensors, and says so.": [
-        "sparse.sampled_addmm/* NotImplementedError: *",
-        "sparse.mm.reduce/* NotImplementedError: *",
-        "to_sparse/* NotImplementedError: *",
-        "optim.SparseAdam/* NotImplementedError: *",
-    ],
     "PyTorch's Python code picks the accuracy by device: 'accurate' on the CPU, else 'compact'.": [
         "nn.functional.linear_cross_entropy.chunked*/*float16 *are not close*",
     ],

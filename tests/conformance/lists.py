@@ -9,6 +9,7 @@ import torch
 from quickmatch_autoload import TORCH_RELEASE
 from scripts.releases import RELEASES
 
+SPARSE = "it takes or gives a sparse tensor"  # whether or not dense ones have a lowering
 NO_LOWERING = "it has no lowering"
 # The lists name this release's operators and samples. An older one lacks some of them.
 IS_NEWEST_RELEASE = RELEASES[-1] == TORCH_RELEASE

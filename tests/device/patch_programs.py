@@ -287,6 +287,14 @@ def take_norms_as_on_the_cpu() -> None:
 
 
 @program
+def construct_like_sparse_tensors() -> None:
+    like = torch.eye(2).to_sparse().to("xla")
+    made = like.new(like.indices(), 2 * like.values(), like.size())
+    assert made.to_dense().tolist() == [[2, 0], [0, 2]]
+    assert like.new().is_xla
+
+
+@program
 def cast_by_type_names() -> None:
     assert torch.arange(2).type(torch.ones(1).to("xla").type()).is_xla
 

@@ -150,3 +150,60 @@ def test_each_number_of_threads_has_its_own_plan():
     finally:
         torch.set_num_threads(threads)
     assert (count("UncachedCompile"), count("CachedCompile")) == (2, 2)
+
+
+def test_inference_holds_its_weights_once_and_can_give_them_back():
+    report = script_output(
+        """
+        import re, torch, quickmatch
+        from pathlib import Path
+
+        def peak_mib():
+            return int(re.findall(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[0]) >> 10
+
+        def weight(index):
+            return torch.randn(1000, 1000, generator=torch.Generator().manual_seed(index)) / 32
+
+        def run(weights, rows):
+            x = torch.ones(rows, 1000).to(weights[0].device)
+            for each in weights:
+                x = x @ each.t()
+            return x.cpu()
+
+        run([weight(0).to("xla")], 32)
+        weights = [weight(index).to("xla") for index in range(32)]
+        before = peak_mib()
+        results = [run(weights, rows) for rows in (32, 32, 48)]
+        print(peak_mib() - before, quickmatch.metrics.counters().get("WeightsUnpacked", 0))
+        assert all(torch.equal(each.cpu(), weight(index)) for index, each in enumerate(weights))
+        on_host = [each.cpu() for each in weights]
+        quickmatch.metrics.clear()
+        weights[0].cpu()
+        assert "WeightsUnpacked" not in quickmatch.metrics.counters()  # read twice, and so kept
+        for rows in (1, 32):
+            torch.testing.assert_close(run(weights, rows), run(on_host, rows), atol=1e-4, rtol=1e-4)
+        """
+    )
+    added, unpacked = map(int, report.split())
+    assert added < 48  # a second copy would take 122
+    assert unpacked == 0
+
+
+def test_training_with_a_graph_break_unpacks_its_weights_only_once():
+    def program(device):
+        model = nn.Linear(311, 203).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+            if step == 2:
+                quickmatch.metrics.clear()
+            loss = model(torch.randn(32, 311).to(device)).square().mean()
+            loss.item()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            quickmatch.sync()
+        return model.weight
+
+    assert_as_eager(program)
+    assert count("WeightsPrepacked") > 0
+    assert count("WeightsUnpacked") == 0

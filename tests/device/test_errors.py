@@ -198,11 +198,6 @@ def test_mixing_devices_is_refused():
 @pytest.mark.parametrize(
     ("kind", "program"),
     [
-        ("sparse", lambda: ones("xla", 2, 2).to_sparse()),
-        ("sparse", lambda: ones("xla", 2, 2).to_sparse_csr()),
-        ("sparse", lambda: torch.eye(2).to_sparse().to("xla")),
-        ("sparse", lambda: torch.eye(2).to_sparse_csr().to("xla")),
-        ("sparse", lambda: torch.sparse_coo_tensor([[0]], [1.0], (2,), device="xla")),
         ("nested", lambda: torch.nested.nested_tensor([ones("xla", 2)])),
         ("quantized", lambda: torch.quantize_per_tensor(ones("xla", 2), 0.1, 0, torch.qint8)),
         (

@@ -85,7 +85,8 @@ def test_each_allowed_fallback_is_of_an_operator_that_can_have_it():
     stale = [
         (operator, reason)
         for operator, reason in lists.allowed_fallbacks()
-        if operator not in known or (operator in lowered) == (reason == lists.NO_LOWERING)
+        if operator not in known
+        or (reason != lists.SPARSE and (operator in lowered) == (reason == lists.NO_LOWERING))
     ]
     assert not stale
 

@@ -99,6 +99,17 @@ def cast_by_type_names() -> None:
         return self.to("xla", like.dtype)
 
 
+@row("torch.Tensor.new", "It makes sparse tensors, as SparseAdam asks, on a fixed list of devices.")
+def construct_like_sparse_tensors() -> None:
+    @wraps(Tensor, "new")
+    def _(original: Callable[..., Tensor], self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not (self.is_xla and self.is_sparse):
+            return original(self, *args, **kwargs)
+        if args and isinstance(args[0], Tensor):
+            return torch.sparse_coo_tensor(*args, **kwargs, check_invariants=False)
+        return original(self.new_empty(0, device="cpu"), *args, **kwargs).to(self.device)
+
+
 @row(
     "torch.nn.attention.flex_attention",
     "It runs, and follows autocast, only on a fixed list of devices.",

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <unordered_map>
 
+#include "backend/time_ledger.h"
 #include "bridge/capture/pending_graph.h"
 #include "bridge/device/generator.h"
 #include "bridge/dispatch/global_state.h"
@@ -172,6 +173,7 @@ at::Tensor CapturedFunction::make(const Output& output, const Tensors& inputs,
 }
 
 std::optional<CapturedFunction::Tensors> CapturedFunction::replay(const Tensors& inputs) const {
+  const Charge charge(Activity::Recording);
   std::vector<lazy::Location> locations;
   locations.reserve(spec_->tensors.size());
   const auto add = [&](const at::Tensor& tensor) {

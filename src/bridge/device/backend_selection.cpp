@@ -7,6 +7,7 @@
 
 #include "bridge/device/processor.h"
 #include "cpu/backend.h"
+#include "cpu/runtime/suspended_runs.h"
 #include "pjrt/backend.h"
 
 namespace quickmatch::bridge {
@@ -79,7 +80,8 @@ Backend& backend() { return *running().backend; }
 bool runs_on_plugin() { return running().type != pjrt::DeviceType::Cpu; }
 
 void wait_for_backend() {
-  if (backend_is_started()) with_backend([](Backend& each) { each.synchronize(); });
+  if (!backend_is_started() || (!runs_on_plugin() && !cpu::has_suspended_runs())) return;
+  with_backend([](Backend& each) { each.synchronize(); });
 }
 
 bool backend_is_started() { return started != nullptr; }

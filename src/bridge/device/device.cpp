@@ -55,11 +55,7 @@ class Hooks final : public at::XLAHooksInterface {
 };
 
 void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* /*stack*/) {
-  const bool is_nested =
-      keys.has(DispatchKey::NestedTensor) || op.operator_name().name.starts_with("aten::_nested");
-  const char* const kind = keys.has(DispatchKey::Quantized) ? "quantized"
-                           : is_nested                      ? "nested"
-                                                            : "sparse";
+  const char* const kind = keys.has(DispatchKey::Quantized) ? "quantized" : "nested";
   TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(), ": the xla device does not support ", kind,
                               " tensors");
 }
@@ -74,8 +70,7 @@ void register_device(bool replaces_stub) {
   // PyTorch asks for the hooks by this name.
   at::XLAHooksRegistry()->Register("torch_xla::detail::XLAHooks",
                                    [](auto...) { return std::make_unique<Hooks>(); });
-  for (const DispatchKey key : {DispatchKey::SparseXLA, DispatchKey::SparseCsrXLA,
-                                DispatchKey::QuantizedXLA, DispatchKey::NestedTensorXLA}) {
+  for (const DispatchKey key : {DispatchKey::QuantizedXLA, DispatchKey::NestedTensorXLA}) {
     kernels_for(key, "_").fallback(torch::CppFunction::makeFromBoxedFunction<refuse>());
     kernels_for(key).impl("_to_copy", torch::CppFunction::makeFromBoxedFunction<refuse>());
   }

@@ -61,6 +61,12 @@ c10::Allocator* device_allocator() {
   return allocator;
 }
 
+void require_on_device(const at::Tensor& tensor, std::string_view operation) {
+  TORCH_CHECK(tensor.is_xla(),
+              "Expected all tensors to be on the same device, but found at least two devices, ",
+              device(), " and ", tensor.device(), "! (in ", operation, ")");
+}
+
 at::Tensor tensor_on(c10::Storage storage, c10::DispatchKey key, const Geometry& geometry,
                      int64_t offset) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(

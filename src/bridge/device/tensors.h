@@ -11,6 +11,8 @@ namespace quickmatch::bridge {
 inline c10::Device device() { return {c10::kXLA, 0}; }
 c10::Allocator* device_allocator();
 
+void require_on_device(const at::Tensor& tensor, std::string_view operation);
+
 // A tensor that starts `offset` elements into `storage`.
 at::Tensor tensor_on(c10::Storage storage, c10::DispatchKey key, const Geometry& geometry,
                      int64_t offset);

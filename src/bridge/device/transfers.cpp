@@ -98,7 +98,7 @@ at::Tensor adopt(at::Tensor tensor) {
 
 void upload(const at::Tensor& source, lazy::Storage& storage) {
   lazy::set_contents(storage, with_backend([&](Backend& backend) {
-                       const Timed timed("TransferToDeviceTime");
+                       const Timed timed("TransferToDeviceTime", Activity::Copies);
                        const DType dtype =
                            source.scalar_type() == at::kChar ? DType::I8 : DType::U8;
                        return backend.upload(source.const_data_ptr(), {dtype, {storage.bytes}});

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "backend/metrics.h"
+#include "bridge/device/backend_selection.h"
 #include "bridge/dispatch/cpu_fallback.h"
 #include "bridge/dispatch/index_ranges.h"
 #include "bridge/dispatch/result_strides.h"
@@ -200,6 +201,14 @@ void describe_behaviour(const Arguments& arguments, Signature& signature) {
   }
 }
 
+// Fusion gains less on such a call than a slow kernel loses.
+bool is_large(const Signature& signature) {
+  constexpr int64_t kMinElements = 1 << 15;
+  const Graph& body = *signature.body;
+  return std::ranges::any_of(body.outputs,
+                             [&](NodeId id) { return body[id].type.elements() >= kMinElements; });
+}
+
 bool is_only_lowered(const Operator& op) {
   return op.is_random || !op.handle().hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
 }
@@ -344,6 +353,8 @@ std::shared_ptr<Signature> Analysis::lower(const std::optional<ResultMetadata>& 
   }
   signature->returns = returns_of(op_, values.size());
   signature->takes_key = lowered.takes_key;
+  signature->prefers_fallback = lowered.prefers_cpu_kernel && is_large(*signature) &&
+                                lazy::mode() == Mode::Compile && !runs_on_plugin();
   return signature;
 }
 

@@ -68,10 +68,10 @@ void Arguments::add_tensor(const at::Tensor& tensor, Place place) {
 
 void Arguments::add_host_tensor(const at::Tensor& tensor, Place place) {
   const Operator::Parameter& parameter = op.parameters[place.argument];
-  TORCH_CHECK(tensor.is_cpu() && !parameter.is_written &&
-                  (tensor.dim() == 0 || parameter.takes_host_tensors),
-              "Expected all tensors to be on the same device, but found at least two devices, ",
-              device(), " and ", tensor.device(), "! (in ", op.name, ")");
+  if (!tensor.is_cpu() || parameter.is_written ||
+      (tensor.dim() > 0 && !parameter.takes_host_tensors)) {
+    require_on_device(tensor, op.name);
+  }
   const at::ScalarType type = tensor.scalar_type();
   const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
   const bool is_plain = tensor.dim() == 0 && tensor.layout() == at::kStrided && !tensor.is_neg() &&

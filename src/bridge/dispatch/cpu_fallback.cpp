@@ -7,6 +7,7 @@
 
 #include <span>
 
+#include "backend/time_ledger.h"
 #include "bridge/device/generator.h"
 #include "bridge/device/transfers.h"
 #include "bridge/dispatch/plain_dispatch.h"
@@ -103,6 +104,7 @@ HostCall::Function fallback_function(const Arguments& arguments, const Signature
 }
 
 Stack run_on_cpu(const Arguments& arguments, ResultMetadata& metadata) {
+  const Charge charge(Activity::Fallbacks);
   const Operator& op = arguments.op;
   TORCH_CHECK_NOT_IMPLEMENTED(!op.returns_views, op.name,
                               " returns a view, and has no kernel for the xla device");

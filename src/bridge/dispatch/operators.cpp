@@ -168,6 +168,7 @@ Operator::Operator(const OperatorHandle& handle)
       is_pointwise(has(Quirk::Pointwise)),
       is_random(handle.hasTag(at::Tag::nondeterministic_seeded) && !has(Quirk::NotRandom)),
       multiplies_matrices(has(Quirk::MultipliesMatrices)),
+      grows_in_place(has(Quirk::GrowsInPlace)),
       has_static_results(!handle.hasTag(at::Tag::dynamic_output_shape) &&
                          !handle.hasTag(at::Tag::data_dependent_output)) {
   for (const c10::Argument& argument : handle.schema().arguments()) {

@@ -47,6 +47,7 @@ struct Operator {
   bool is_pointwise;
   bool is_random;
   bool multiplies_matrices;
+  bool grows_in_place;
   bool has_generator = false;
   bool returns_views = false;
   bool has_static_results;  // all are tensors, and their shapes do not depend on data

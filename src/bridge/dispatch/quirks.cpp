@@ -41,6 +41,7 @@ constexpr Row kQuirks[] = {
     {MultipliesMatrices, "*mm"},
     {MultipliesMatrices, "linear"},
     {MultipliesMatrices, "_scaled_dot_product*"},
+    {GrowsInPlace, "cat"},
     {UndeclaredWrite, "native_batch_norm", "running_*"},
     {UndeclaredWrite, "batch_norm_update_stats", "running_*"},
     {TakesCpuTensors, "*index*", "indices"},

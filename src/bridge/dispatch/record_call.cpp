@@ -4,8 +4,10 @@
 
 #include <span>
 
+#include "backend/metrics.h"
 #include "bridge/device/generator.h"
 #include "bridge/dispatch/analysis.h"
+#include "bridge/dispatch/changing_shapes.h"
 #include "bridge/dispatch/cpu_fallback.h"
 #include "bridge/dispatch/recomputation.h"
 #include "lazy/engine_lock.h"
@@ -22,11 +24,6 @@ void count_fallback(const Operator& op, std::string_view reason) {
   op.fallback_calls->fetch_add(1, std::memory_order_relaxed);
 }
 
-void count_eager_fallback(const Operator& op, std::string_view reason) {
-  count_fallback(op, reason);
-  if (lazy::Observer* const current = lazy::observer()) current->ran_at_once(op.name, reason);
-}
-
 bool any_argument(const Arguments& arguments, bool (*holds)(const lazy::Storage&)) {
   return std::ranges::any_of(arguments.tensors, [&](const Arguments::DeviceTensor& each) {
     return each.tensor->numel() > 0 && holds(*locate(*each.tensor, 1).storage);
@@ -39,8 +36,6 @@ void require_values(const Arguments& arguments, std::string_view reason) {
       " cannot be recorded without its arguments' values, which a placeholder lacks: ", reason);
 }
 
-constexpr std::string_view kNeedsValues = "needs its arguments' values at once";
-
 Results run_eagerly(const Arguments& arguments, std::string_view reason) {
   require_values(arguments, reason);
   const lazy::FlushScope flush_scope({kNeedsValues, arguments.op.name});
@@ -48,6 +43,16 @@ Results run_eagerly(const Arguments& arguments, std::string_view reason) {
   Stack results = run_on_cpu(arguments, metadata);
   count_eager_fallback(arguments.op, reason);
   return {results.begin(), results.end()};
+}
+
+Results run_small_call(const Arguments& arguments) {
+  static std::atomic<int64_t>& calls = counter("SmallCallsRunAtOnce");
+  ResultMetadata metadata;
+  Stack results = run_on_cpu(arguments, metadata);
+  ++calls;
+  if (lazy::Observer* const current = lazy::observer())
+    current->ran_at_once(arguments.op.name, "it is small, and its shapes keep changing");
+  return {std::make_move_iterator(results.begin()), std::make_move_iterator(results.end())};
 }
 
 // Whether the call writes to memory that another of its tensors shares in a way that eager may
@@ -152,10 +157,16 @@ Results run_and_learn(Analysis& analysis, const Arguments& arguments) {
 
 }  // namespace
 
+void count_eager_fallback(const Operator& op, std::string_view reason) {
+  count_fallback(op, reason);
+  if (lazy::Observer* const current = lazy::observer()) current->ran_at_once(op.name, reason);
+}
+
 Results record_call(const Operator& op, c10::ArrayRef<c10::IValue> values) {
   if (op.form != Form::Functional && is_running_meta_function()) [[unlikely]] {
     return Results(op.returned_arguments.size());
   }
+  const Charge charge(Activity::Recording);
   Arguments arguments(op, values);
   if (!arguments.host_tensors.empty()) [[unlikely]] {
     Stack moved = values.vec();
@@ -169,6 +180,7 @@ Results record_call(const Operator& op, c10::ArrayRef<c10::IValue> values) {
   std::shared_ptr<const Signature> signature = find_signature(arguments, guards);
   if (!signature) [[unlikely]] {
     const lazy::BlockingScope blocking;
+    if (is_better_run_at_once(arguments)) return run_small_call(arguments);
     Analysis analysis(arguments, std::move(guards));
     signature = analysis.without_running();
     if (!signature) return run_and_learn(analysis, arguments);

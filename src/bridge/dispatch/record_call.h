@@ -14,6 +14,11 @@ using Results = c10::SmallVector<c10::IValue, 4>;
 // Usually returns tensors whose contents are pending.
 Results record_call(const Operator& op, c10::ArrayRef<c10::IValue> values);
 
+// For a fallback that runs outside any graph: the cause of its flush, and its count and report,
+// which throws in strict mode.
+inline constexpr std::string_view kNeedsValues = "needs its arguments' values at once";
+void count_eager_fallback(const Operator& op, std::string_view reason);
+
 // Boxes arguments without adding references to their tensors. Adding one to a tensor that only
 // Python holds takes the GIL, which would cost as much as recording the call.
 template <size_t kCount>

@@ -17,7 +17,7 @@ void require_strided(const Operator& op, const at::Tensor& result) {
   TORCH_CHECK_NOT_IMPLEMENTED(result.layout() != at::kMkldnn, op.name,
                               ": the xla device does not support mkldnn tensors");
   TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided, op.name,
-                              ": the xla device does not support sparse tensors");
+                              ": on the xla device, this operator cannot give a sparse tensor");
 }
 
 // Many kernels trust their indices, lengths and offsets, so dummy integers are safe only for

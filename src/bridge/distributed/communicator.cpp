@@ -305,7 +305,7 @@ void Communicator::abort(const CollectiveSpec& spec, const std::exception_ptr& c
 
 void Communicator::finish(const CollectiveSpec& spec, Seconds timeout, GlooProgress& progress) {
   if (!progress.transfer) return;
-  const Timed timed("CollectiveTime");
+  const Timed timed("CollectiveTime", Activity::Copies);
   const PlainDispatch plain;
   Transfer& transfer = *progress.transfer;
   Waiter waiter(monitor_, spec.description, timeout, progress.poll);

@@ -71,7 +71,7 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
   if (!self.is_xla()) {
     const lazy::BlockingScope blocking;
     const Tensor view = read_on_host(source);
-    const Timed timed("TransferFromDeviceTime");
+    const Timed timed("TransferFromDeviceTime", Activity::Copies);
     return self.copy_(view);
   }
   if (source.is_xla()) {
@@ -100,6 +100,15 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> type, optional<at::L
   const Geometry dense = Geometry::dense_like(self);
   const at::ScalarType result_type = type.value_or(self.scalar_type());
   const at::Device result_device = place.value_or(self.device());
+  if (self.is_cpu() && result_device.is_xla() &&
+      result_device.index() <= 0) {  // the usual upload, with less dispatch
+    const int64_t bytes = span_bytes(dense);
+    if (result_type == self.scalar_type() && bytes > 0 && !self.is_quantized()) {
+      Tensor result = blank_tensor(dense, bytes);
+      upload_into(result, *locate(result, bytes).storage, self);
+      return result;
+    }
+  }
   Tensor result =
       result_device.is_cpu() && !c10::isQIntType(result_type)
           ? Tensor(at::detail::empty_strided_generic(
@@ -111,9 +120,8 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> type, optional<at::L
 }
 
 at::Scalar item(const Tensor& self) {
-  const lazy::BlockingScope blocking;
   const Tensor view = read_on_host(self);
-  const Timed timed("TransferFromDeviceTime");
+  const Timed timed("TransferFromDeviceTime", Activity::Copies);
   return at::native::_local_scalar_dense_cpu(view);
 }
 

@@ -37,7 +37,10 @@ bool has_compatible_type(const Tensor& self, const Tensor& from) {
   const auto is_ordinary = [](const Tensor& tensor) {
     return tensor.key_set().has(DispatchKey::Dense) && (tensor.is_xla() || tensor.is_cpu());
   };
-  return (is_ordinary(self) && is_ordinary(from)) ||
+  const auto is_sparse = [](const Tensor& tensor) {
+    return tensor.is_sparse() && (tensor.is_xla() || tensor.is_cpu());
+  };
+  return (is_ordinary(self) && is_ordinary(from)) || (is_sparse(self) && is_sparse(from)) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 

@@ -41,13 +41,14 @@ void define(pybind11::module_& module) {
   register_copy_kernels();
   register_view_autograd();
   register_linear_autograd();
-  register_lstm();
+  register_recurrent_layers();
   register_attention();
   register_grouped_mm();
   register_histc();
   register_fft();
   register_autocast();
   register_own_operators();
+  register_sparse_kernels();
   // Until here, the stub has made other threads that use the device wait for this import.
   if (!stub.is_none()) stub.attr("withdraw")();
   register_operator_kernels();

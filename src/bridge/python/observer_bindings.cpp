@@ -2,6 +2,7 @@
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
+#include "backend/time_ledger.h"
 #include "bridge/python/bindings.h"
 #include "ir/text.h"
 #include "lazy/observer.h"
@@ -28,7 +29,8 @@ std::string describe(const lazy::Footprint& footprint) {
   return text;
 }
 
-py::tuple describe(const lazy::Trace& trace, const lazy::TracedCall& call, lazy::Route route) {
+py::tuple describe(const lazy::Trace& trace, const lazy::TracedCall& call,
+                   const lazy::GraphRun& run) {
   const lazy::CallSpec& spec = *call.spec;
   py::list operands;
   for (int index = 0; index < std::ssize(spec.tensors); ++index) {
@@ -37,8 +39,13 @@ py::tuple describe(const lazy::Trace& trace, const lazy::TracedCall& call, lazy:
     operands.append(py::make_tuple(describe(footprint), slot, offset, index < spec.arguments,
                                    footprint.read, footprint.written));
   }
-  const bool is_lowered = lazy::uses_body(spec, route);
-  const std::string reason = spec.body ? "it was run as the reference" : spec.reason;
+  const bool is_lowered =
+      lazy::uses_body(spec, run.is_postponed ? lazy::Route::Fallback : run.route);
+  const std::string reason = !spec.body              ? spec.reason
+                             : spec.prefers_fallback ? "PyTorch's kernel is faster for this call"
+                             : run.is_postponed
+                                 ? "its graph has not yet run enough to repay compiling"
+                                 : "it was run as the reference";
   return py::make_tuple(spec.name, call.site, spec.id, spec.hash,
                         is_lowered ? py::object(py::none()) : py::str(reason), operands);
 }
@@ -46,7 +53,7 @@ py::tuple describe(const lazy::Trace& trace, const lazy::TracedCall& call, lazy:
 py::tuple describe(const lazy::GraphRun& run, bool with_text) {
   const lazy::Trace& trace = run.expanded.trace;
   py::list calls;
-  for (const lazy::TracedCall& call : trace.calls) calls.append(describe(trace, call, run.route));
+  for (const lazy::TracedCall& call : trace.calls) calls.append(describe(trace, call, run));
   py::list storages;
   for (size_t slot = 0; slot < trace.slots.size(); ++slot) {
     const lazy::Usage& usage = run.expanded.usage[slot];
@@ -67,12 +74,15 @@ py::tuple describe(const lazy::GraphRun& run, bool with_text) {
 // The GIL guards its members.
 class PythonObserver final : public lazy::Observer {
  public:
-  void listen(py::object listener, bool with_text) {
+  void listen(py::object listener, bool with_text, bool with_task_times) {
+    with_task_times_ = with_task_times;
     lazy::observer() = listener.is_none() ? nullptr : this;
     listener_ = std::move(listener);
     with_text_ = with_text;
     graphs_.emplace(kGraphLimits);
   }
+
+  bool wants_task_times() const override { return with_task_times_; }
 
   int32_t site() override {
     int32_t site = -1;
@@ -90,8 +100,10 @@ class PythonObserver final : public lazy::Observer {
     for (const lazy::TracedCall& call : run.expanded.trace.calls) identity.push_back(call.site);
     const uint64_t key = hash_bytes(bytes_of(identity));
     std::vector<double> times;
+    std::vector<std::pair<int, std::vector<double>>> tasks;
     for (const lazy::GraphRun::Kernel& kernel : run.kernels) {
       times.insert(times.end(), {seconds(kernel.begin), seconds(kernel.end)});
+      if (with_task_times_) tasks.emplace_back(kernel.tasks.threads, kernel.tasks.seconds);
     }
     notify_safely([&](const py::object& listener) {
       // Python code may let another thread in, which may replace the cache or evict from it.
@@ -101,7 +113,7 @@ class PythonObserver final : public lazy::Observer {
       if (known == nullptr && listener.is(listener_)) graphs_->insert(key, graph);
       listener.attr("ran")(graph, run.cause.what, run.cause.operation, run.was_compiled,
                            run.has_failed, seconds(run.begin), seconds(run.ready), seconds(run.end),
-                           times);
+                           times, tasks);
     });
   }
 
@@ -113,6 +125,7 @@ class PythonObserver final : public lazy::Observer {
   template <typename Notify>
   void notify(Notify message) {
     if (Py_IsInitialized() == 0) return;
+    const Charge charge(Activity::Observing);
     const py::gil_scoped_acquire lock;
     const py::object listener = listener_;
     if (listener.is_none()) return;
@@ -141,16 +154,38 @@ class PythonObserver final : public lazy::Observer {
 
   py::object listener_ = py::none();
   bool with_text_ = false;
+  std::atomic<bool> with_task_times_ = false;
   std::optional<LruCache<uint64_t, py::object>> graphs_;  // what `describe` has returned
 };
+
+// The ledger asks in a destructor, so a Ctrl-C is raised later.
+int32_t site_for_ledger() {
+  try {
+    return lazy::current_site();
+  } catch (py::error_already_set& error) {
+    const py::gil_scoped_acquire lock;
+    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    return -1;
+  }
+}
+
+py::list rows_of(const TimeTotals& totals) {
+  py::list rows;
+  for (const auto& [key, seconds] : totals)
+    rows.append(py::make_tuple(key.first, static_cast<int>(key.second), seconds));
+  return rows;
+}
 
 }  // namespace
 
 void bind_observer(py::module_& module) {
   static auto* const instance = new PythonObserver;
-  module.def("set_observer", [](py::object listener, bool with_text) {
-    instance->listen(std::move(listener), with_text);
+  module.def("set_observer", [](py::object listener, bool with_text, bool with_task_times) {
+    instance->listen(std::move(listener), with_text, with_task_times);
   });
+  module.def("open_ledger", [] { return rows_of(open_ledger(site_for_ledger)); });
+  module.def("close_ledger", [] { return rows_of(close_ledger()); });
+  module.def("read_ledger", [] { return rows_of(read_ledger()); });
   module.def("pin_site", lazy::pin_site);
 }
 

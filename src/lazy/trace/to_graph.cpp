@@ -4,26 +4,10 @@
 #include <numeric>
 
 #include "ir/builder.h"
+#include "lazy/trace/moving_window.h"
 
 namespace quickmatch::lazy {
 namespace {
-
-// A window's axes from the outermost in memory to the innermost. Unit axes stay where they are.
-Dims memory_order(const Window& window) {
-  Dims order(window.rank());
-  std::iota(order.begin(), order.end(), 0);
-  if (window.is_contiguous()) return order;
-  Dims moving;
-  for (const int64_t axis : order) {
-    if (window.shape[axis] != 1) moving.push_back(axis);
-  }
-  std::ranges::stable_sort(moving, std::greater(), [&](int64_t a) { return window.strides[a]; });
-  const auto* next = moving.begin();
-  for (int64_t& axis : order) {
-    if (window.shape[axis] != 1) axis = *next++;
-  }
-  return order;
-}
 
 // The type of the array of `bytes` that `footprint` is most likely a part of. Any shape would be
 // correct, but with this one a whole tensor needs no view, and a slice is a plain slice.
@@ -72,6 +56,12 @@ Value retyped(Value x, DType dtype) {
   return bitcast(x, {dtype, {x.type().bytes() / size_of(dtype)}});
 }
 
+// With elements of the tensor's size. As bools, the other bytes would lose their values.
+Value in_units_of(Value contents, const Footprint& footprint) {
+  if (size_of(contents.dtype()) == size_of(footprint.dtype)) return contents;
+  return retyped(contents, footprint.dtype == DType::Bool ? DType::U8 : footprint.dtype);
+}
+
 bool lines_up(Value contents, const Footprint& footprint, int64_t offset) {
   const int64_t size = size_of(footprint.dtype);
   return size == size_of(contents.dtype()) && offset % size == 0;
@@ -89,15 +79,27 @@ Value overwritten(Value contents, const Footprint& footprint, int64_t offset, Va
   if (lines_up(contents, footprint, offset)) {
     return update(contents, retyped(part, contents.dtype()), moved(footprint, offset));
   }
-  const Value range = retyped(byte_range(contents, offset, footprint.bytes), footprint.dtype);
-  return update(as_bytes(contents), as_bytes(update(range, part, footprint.window)),
-                run_of(offset, footprint.bytes));
+  const Value range = in_units_of(byte_range(contents, offset, footprint.bytes), footprint);
+  const Value changed = update(range, retyped(part, range.dtype()), footprint.window);
+  return update(as_bytes(contents), as_bytes(changed), run_of(offset, footprint.bytes));
+}
+
+Value read(Value contents, const Footprint& footprint, const MovingWindow& window) {
+  return retyped(window.read(in_units_of(contents, footprint)), footprint.dtype);
+}
+
+Value overwritten(Value contents, const Footprint& footprint, const MovingWindow& window,
+                  Value part) {
+  const Value all = in_units_of(contents, footprint);
+  return window.written(all, retyped(part, all.dtype()));
 }
 
 class Builder {
  public:
-  Builder(const Trace& trace, std::span<const Usage> usage)
-      : trace_(trace), usage_(usage), contents_(trace.slots.size()) {}
+  Builder(const Trace& trace, std::span<const Usage> usage, std::span<const int32_t> moving)
+      : trace_(trace), usage_(usage), moving_(moving), contents_(trace.slots.size()) {
+    result_.offset_multiples.resize(moving.size(), 1);
+  }
 
   TraceGraph build(Calls calls, Route route) && {
     std::optional<bool> allows_tf32;
@@ -155,11 +157,31 @@ class Builder {
     return {contents, usage.written ? offset : offset - usage.begin};
   }
 
+  // `whole_span` takes in the gaps between the tensor's elements too.
+  std::optional<MovingWindow> moving_window(const TracedCall& call, int tensor,
+                                            bool whole_span = false) {
+    const int32_t index = call.first_ref + tensor;
+    const auto found = std::ranges::lower_bound(moving_, index);
+    if (found == moving_.end() || *found != index) return std::nullopt;
+    const int64_t ordinal = found - moving_.begin();
+    const Footprint& footprint = call.spec->tensors[tensor];
+    const auto [slot, offset] = trace_.refs[index];
+    const int64_t size = size_of(footprint.dtype);
+    const Value bytes = scalar(graph(), std::ssize(trace_.scalars) + ordinal, DType::I64);
+    const MovingWindow window(
+        whole_span ? run_of(offset / size, footprint.bytes / size) : moved(footprint, offset),
+        trace_.slots[slot].bytes / size, bytes / size);
+    int64_t& multiple = result_.offset_multiples[ordinal];
+    multiple = std::lcm(multiple, window.run_length() * size);
+    return window;
+  }
+
   Value load(const TracedCall& call, int tensor) {
     const Footprint& footprint = call.spec->tensors[tensor];
     if (footprint.bytes == 0) return full(graph(), {footprint.dtype, footprint.window.shape}, 0);
     const auto [contents, offset] = source(call, tensor);
-    return read(contents, footprint, offset);
+    const std::optional<MovingWindow> window = moving_window(call, tensor);
+    return window ? read(contents, footprint, *window) : read(contents, footprint, offset);
   }
 
   bool fills_storage(const TracedCall& call, int tensor) const {
@@ -180,7 +202,9 @@ class Builder {
     if (footprint.bytes == 0) return;
     if (!fills_storage(call, tensor)) {
       const auto [contents, offset] = source(call, tensor);
-      value = overwritten(contents, footprint, offset, value);
+      const std::optional<MovingWindow> window = moving_window(call, tensor);
+      value = window ? overwritten(contents, footprint, *window, value)
+                     : overwritten(contents, footprint, offset, value);
     } else if (!footprint.window.is_contiguous()) {
       value = permute(value, memory_order(footprint.window));
     }
@@ -238,7 +262,9 @@ class Builder {
         continue;
       }
       const auto [contents, offset] = source(call, tensor);
-      operands.push_back(byte_range(contents, offset, footprint.bytes));
+      const std::optional<MovingWindow> span = moving_window(call, tensor, true);
+      operands.push_back(span ? span->read(in_units_of(contents, footprint))
+                              : byte_range(contents, offset, footprint.bytes));
       if (footprint.written) {
         host->results.push_back({operands.back().type(), static_cast<int>(operands.size()) - 1});
       }
@@ -257,12 +283,17 @@ class Builder {
 
   const Trace& trace_;
   std::span<const Usage> usage_;
+  std::span<const int32_t> moving_;
   TraceGraph result_;
   std::vector<Value> contents_;  // of each slot, in memory order
   std::vector<NodeId> renamed_;
 };
 
 }  // namespace
+
+bool can_move(const Footprint& footprint, int64_t offset, const Slot& slot) {
+  return footprint.bytes < slot.bytes && (offset | slot.bytes) % size_of(footprint.dtype) == 0;
+}
 
 std::vector<Usage> usage_of(const Trace& trace, Calls calls) {
   std::vector<Usage> all(trace.slots.size());
@@ -277,8 +308,9 @@ std::vector<Usage> usage_of(const Trace& trace, Calls calls) {
   return all;
 }
 
-TraceGraph to_graph(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route) {
-  return Builder(trace, usage).build(calls, route);
+TraceGraph to_graph(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route,
+                    std::span<const int32_t> moving) {
+  return Builder(trace, usage, moving).build(calls, route);
 }
 
 }  // namespace quickmatch::lazy

@@ -32,9 +32,15 @@ struct TraceGraph {
   Graph graph;
   std::vector<Input> inputs;
   std::vector<int32_t> outputs;  // the slots that are written and needed
+  Dims offset_multiples;         // for each moving reference, what its offset must be a multiple of
 };
 
+// Whether a tensor of a written slot may be among the `moving` ones below.
+bool can_move(const Footprint& footprint, int64_t offset, const Slot& slot);
+
 // Subtraces must be expanded first. Reads no buffer. Each node's origin is its call's position.
-TraceGraph to_graph(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route);
+// The offsets of the `moving` references, which are in order, follow the trace's scalars in a run.
+TraceGraph to_graph(const Trace& trace, Calls calls, std::span<const Usage> usage, Route route,
+                    std::span<const int32_t> moving = {});
 
 }  // namespace quickmatch::lazy

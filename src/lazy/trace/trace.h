@@ -52,8 +52,9 @@ struct CallSpec {
   std::string_view name;
   std::vector<Footprint> tensors;  // the arguments, then the new results
   int arguments = 0;
-  bool is_only_lowered = false;  // no PyTorch kernel gives what `body` gives
-  bool takes_key = false;        // its last scalar is a random key
+  bool is_only_lowered = false;   // no PyTorch kernel gives what `body` gives
+  bool prefers_fallback = false;  // which is faster than `body`
+  bool takes_key = false;         // its last scalar is a random key
   bool is_cheap = false;   // its fallback has no effects, and takes time linear in its tensors
   bool runs_once = false;  // its fallback may have effects, as a custom operator's may
   bool can_fail = false;   // for some values of its arguments
@@ -143,10 +144,12 @@ struct Trace {
 
 // Whether calls run as their lowerings or, for reference, as their fallbacks. Diagnosis also takes
 // the fallbacks of random operators, which draw other numbers but raise eager's exceptions.
-enum class Route : uint8_t { Lowered, Fallback, Diagnosis };
+// Fastest is Lowered, but for the calls that prefer their fallbacks.
+enum class Route : uint8_t { Lowered, Fastest, Fallback, Diagnosis };
 
 inline bool uses_body(const CallSpec& spec, Route route) {
   if (route == Route::Diagnosis && spec.takes_key) return false;
+  if (route == Route::Fastest) return spec.body && !spec.prefers_fallback;
   return spec.body && (route == Route::Lowered || spec.is_only_lowered);
 }
 

@@ -99,6 +99,9 @@ class Sampler {
     inside_ = unsqueeze(inside_, channels);
   }
 
+  // PyTorch's kernel for images has its lanes along the points instead.
+  bool has_few_channels() const { return x_.shape().back() < 8; }
+
   Value sample() const { return channels_first(sum(pixels() * weights(), taps_)); }
 
   Value input_gradient(Value grad) const {
@@ -150,15 +153,18 @@ class Sampler {
 const Registrar grid_sampling([] {
   for (const int rank : {2, 3}) {
     const std::string name = join_text("grid_sampler_", rank, "d");
-    lower(name, [=](Value x, Value grid, int64_t filter, int64_t border, bool align_corners) {
+    lower(name, [=](Call& call, Value x, Value grid, int64_t filter, int64_t border,
+                    bool align_corners) {
       const Math math(Domain::Floats, {x, grid});
       const Sampler sampler(math(x), math(grid), rank, filter, border, align_corners);
+      call.prefer_cpu_kernel_if(sampler.has_few_channels() && rank == 2 && !is_half(x.dtype()));
       return math.result(sampler.sample());
     });
-    lower(name + "_backward", [=](Value grad, Value x, Value grid, int64_t filter, int64_t border,
-                                  bool align_corners, DimsRef wanted) {
+    lower(name + "_backward", [=](Call& call, Value grad, Value x, Value grid, int64_t filter,
+                                  int64_t border, bool align_corners, DimsRef wanted) {
       const Math math(Domain::Floats, {grad, x, grid});
       const Sampler sampler(math(x), math(grid), rank, filter, border, align_corners);
+      call.prefer_cpu_kernel_if(sampler.has_few_channels() && rank == 2 && !is_half(x.dtype()));
       return std::array{wanted[0] != 0 ? math.result(sampler.input_gradient(math(grad))) : Value{},
                         math.result(sampler.grid_gradient(math(grad)))};
     });

@@ -237,16 +237,19 @@ void lower_pooling(int rank) {
                                     DimsRef stride, DimsRef padding, DimsRef dilation,
                                     bool ceil_mode, Value indices) {
     lay_out_like_pooled(call, 0, x, rank);
+    // Most of a dilated window's candidates do not cover the position.
+    call.prefer_cpu_kernel_if(product(dilation) > 1);
     return max_pool_backward(
         grad, indices, pooling_windows(x, rank, kernel, stride, padding, dilation, ceil_mode));
   });
 
   const std::string average_name = join_text("avg_pool", rank, "d");
-  lower(average_name, [=](Value x, DimsRef kernel, DimsRef stride, DimsRef padding, bool ceil_mode,
-                          bool count_padding, std::optional<int64_t> divisor) {
+  lower(average_name, [=](Call& call, Value x, DimsRef kernel, DimsRef stride, DimsRef padding,
+                          bool ceil_mode, bool count_padding, std::optional<int64_t> divisor) {
     const Math math(x.dtype() == DType::I64 ? Domain::Integers : Domain::Floats, {x});
     const Windows windows = pooling_windows(x, rank, kernel, stride, padding, {1}, ceil_mode);
     const Value values = windows.contents(math(x), 0);
+    call.prefer_cpu_kernel_if(x.dtype() == DType::I64);  // no vector instruction divides those
     return math.result(sum(values, windows.last_dims(values)) /
                        divisors(values, windows, count_padding, divisor));
   });

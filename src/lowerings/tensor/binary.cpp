@@ -174,9 +174,14 @@ const Registrar functions([] {
     const Math math(call, Numbers, {x, exponent});
     return math.result(power_by_scalar(math(x), std::get<Scalar>(call.arguments[1])));
   });
-  lower_binary("pow.Tensor_Tensor pow.Scalar", Numbers, [](Value base, Value exponent) {
-    return is_float(base.dtype()) ? power(base, exponent) : integer_power(base, exponent);
-  });
+  lower("pow.Tensor_Tensor pow.Scalar", Strides::Elementwise,
+        [](Call& call, const Tensor& x, const Tensor& y) {
+          const Math math(call, Numbers, {x, y});
+          const Value base = math(x);
+          if (is_float(base.dtype())) return math.result(power(base, math(y)));
+          call.prefer_cpu_kernel_if(true);  // it stops at the exponent's highest bit
+          return math.result(integer_power(base, math(y)));
+        });
   lower("ldexp.Tensor", Strides::Elementwise,
         [](Call& call, const Tensor& x, const Tensor& exponent) {
           const Math math(call, Reals, {x, exponent});

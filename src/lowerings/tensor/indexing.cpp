@@ -259,6 +259,32 @@ const Registrar embeddings([] {
             updates = where(unsqueeze(equal(index, padding), index.rank()), 0, updates);
           return math.result(total_by_row(updates, grad.shape().back()));
         });
+  lower("_embedding_bag_backward", [](Value grad, Value index, Value offsets, Unused /*offset2bag*/,
+                                      Value bag_sizes, Unused /*argmax*/, int64_t rows,
+                                      bool scale_by_frequency, int64_t mode, bool is_sparse,
+                                      Value sample_weights, int64_t padding) {
+    constexpr int64_t kMean = 1;
+    const Math math(Domain::Floats, {grad, sample_weights});
+    decline_unless(mode <= kMean && !scale_by_frequency, "it takes maxima, or scales by frequency");
+    decline_if_empty(grad.shape());
+    decline_if_empty(index.shape());
+    decline_unless(!is_sparse && grad.rank() == 2 && index.rank() == 1 && is_index(index) &&
+                   offsets.rank() == 1 && offsets.size(0) >= grad.size(0) && is_index(offsets));
+    const int64_t count = index.size(0);
+    const Value starts = scatter(full(grad.graph(), {DType::I64, {count + 1}}, 0), {offsets},
+                                 constant(grad.graph(), DType::I64, 1), Combiner::Add);
+    const Value bag = scan(slice(starts, 0, 0, count), Combiner::Add, 0) - 1;
+    Value shares = math(grad);
+    if (mode == kMean) {
+      const Value sizes = maximum(slice(bag_sizes, 0, 0, grad.size(0)), 1);
+      shares = shares / unsqueeze(convert(sizes, shares.dtype()), 1);
+    }
+    Value updates = gather(shares, {bag});
+    if (sample_weights) updates = updates * unsqueeze(math(sample_weights), 1);
+    updates = where(unsqueeze(equal(index, padding) | (bag >= grad.size(0)), 1), 0, updates);
+    return math.result(scatter(full(grad.graph(), {updates.dtype(), {rows, grad.size(1)}}, 0),
+                               {index}, updates, Combiner::Add));
+  });
 });
 
 }  // namespace

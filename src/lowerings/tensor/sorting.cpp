@@ -38,15 +38,17 @@ std::array<Value, 2> first_in_order(Value input, int64_t dim, int64_t count, boo
 }
 
 const Registrar sorting([] {
-  lower("sort.stable", [](Value x, std::optional<bool> is_stable, int64_t dim, bool is_descending) {
-    dim = wrap_dim(dim, x.rank());
-    // Eager sorts a long vector of integers by radix, which is stable whatever was asked.
-    const bool is_by_radix = x.rank() == 1 && x.elements() >= 32768 && !is_descending &&
-                             !is_float(x.dtype()) && x.dtype() != DType::Bool;
-    return first_in_order(
-        x, dim, at_least_1d(x).size(dim), is_descending,
-        is_stable.value_or(false) || is_by_radix ? SortOrder::Stable : SortOrder::Unstable);
-  });
+  lower("sort.stable",
+        [](Call& call, Value x, std::optional<bool> is_stable, int64_t dim, bool is_descending) {
+          dim = wrap_dim(dim, x.rank());
+          // Eager sorts a long vector of integers by radix, which is stable whatever was asked.
+          const bool is_by_radix = x.rank() == 1 && x.elements() >= 32768 && !is_descending &&
+                                   !is_float(x.dtype()) && x.dtype() != DType::Bool;
+          call.prefer_cpu_kernel_if(is_by_radix);  // its threads share the one row
+          return first_in_order(
+              x, dim, at_least_1d(x).size(dim), is_descending,
+              is_stable.value_or(false) || is_by_radix ? SortOrder::Stable : SortOrder::Unstable);
+        });
   lower("isin.Tensor_Tensor", [](Call& call, const Tensor& x, const Tensor& set,
                                  Unused /*assume_unique*/, bool inverts) {
     constexpr int64_t kMaxComparisons = 256;  // for each element; beyond this, sorting is faster

@@ -43,7 +43,10 @@ const Registrar exponentials([] {
   lower_unary("rsqrt", Reals, [](Value x) { return 1 / sqrt(x); });
   lower_unary("reciprocal", Reals, [](Value x) { return 1 / x; });
   lower_unary("exp", Reals, exp);
-  lower_unary("exp2", Reals, [](Value x) { return power(2, x); });
+  lower_unary("exp2", Reals, [](Value x) {
+    if (x.dtype() == DType::F64) return power(2, x);
+    return convert(exp(convert(x, DType::F64) * ln2), x.dtype());
+  });
   lower_unary("expm1", Reals, expm1);
   lower_unary("log", Reals, log);
   lower_unary("log1p", Reals, log1p);

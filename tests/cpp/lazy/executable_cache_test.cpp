@@ -42,10 +42,34 @@ TEST_F(Executables, TakeReadOffsetsAsParametersOnceTheyVary) {
   EXPECT_EQ(device.compilations, 2);
 }
 
+TEST_F(Executables, TakeWriteOffsetsAsParametersOnceTheyVary) {
+  const Tensor x = tensor({0, 0, 0, 0, 0, 0, 0, 0});
+  for (const int64_t offset : {0, 2, 6}) {
+    assign(x.view(offset, {2}), kFill, {}, offset + 1);
+    flush();
+  }
+  EXPECT_EQ(read(x), (Floats{1, 1, 3, 3, 0, 0, 7, 7}));
+  EXPECT_EQ(device.compilations, 2);
+  assign(x.view(3, {2}), kFill, {}, 9);  // no longer a whole pair
+  EXPECT_EQ(read(x), (Floats{1, 1, 3, 9, 9, 0, 7, 7}));
+  EXPECT_EQ(device.compilations, 3);
+}
+
+TEST_F(Executables, ThatAreSlowToCompileRunAsFallbacksUntilThatIsRepaid) {
+  static const Kernel kTellsItsRoute = {"route", [](Values x, Value) { return x[0] + 1; },
+                                        [](const Floats& x, float) { return x[0] + 2; }};
+  device.break_even_runs = 3;
+  const Tensor x = tensor({0});
+  Floats routes;
+  for (int run = 0; run < 5; ++run) routes.push_back(read(apply(kTellsItsRoute, {x}))[0]);
+  EXPECT_EQ(routes, (Floats{2, 2, 2, 1, 1}));
+  EXPECT_EQ(device.compilations, 2);
+}
+
 TEST_F(Executables, AreBoundedAndTheLeastRecentlyUsedGoes) {
   const Tensor hot = tensor({1});
   const auto write_at = [&](int64_t offset) {
-    const Tensor x = blank({1100});
+    const Tensor x = blank({offset + 1});
     assign(x.view(offset, {1}), kFill, {}, 5);
     return read(x.view(offset, {1}));
   };

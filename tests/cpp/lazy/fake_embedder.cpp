@@ -150,6 +150,8 @@ BufferRef FakeEmbedder::upload(const void* data, const Type& type) {
 }
 
 std::shared_ptr<const Executable> FakeEmbedder::compile(Graph graph) {
+  if (graph.may_be_declined && state->break_even_runs > 0)
+    throw SlowToCompile(state->break_even_runs);
   ++state->compilations;
   return std::make_shared<Interpreted>(std::move(graph));
 }

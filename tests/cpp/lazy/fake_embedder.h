@@ -23,6 +23,7 @@ class FakeEmbedder final : public Embedder, Backend {
     // The next run is slow enough to poll for signals, and is interrupted by a KeyboardInterrupt.
     std::atomic<bool> has_signal = false;
 
+    int break_even_runs = 0;  // above zero, it declines the graphs that it may
     int threads = 1;
     bool is_profiling = false;
     std::vector<std::string> profile;  // "+name" and "-name"

@@ -3,6 +3,7 @@
 
 #include "harness/interpreter.h"
 #include "ir/text.h"
+#include "passes/accumulate_slices.h"
 #include "passes/dead_code.h"
 #include "passes/narrow_to_demand.h"
 #include "passes/pipeline.h"
@@ -105,6 +106,24 @@ TEST_F(ProductRewrites, ATermWithAnotherUseIsNotComputedTwice) {
   const Value first = dot(input({12, 2}), input({2, 10}));
   const Value total = first + dot(input({12, 2}), input({2, 10}));
   EXPECT_EQ(shapes_after(stack_summed_products, {total, first}), (Shapes{{12, 2}, {12, 2}}));
+}
+
+Value padded_row(Value row, int64_t index) {
+  const Value zeros = full(row.graph(), {row.dtype(), {64, 64}}, 0);
+  return update(zeros, row, {{64}, {1}, 64 * index});
+}
+
+TEST_F(ProductRewrites, AddsPaddedSlicesWhereTheyBelong) {
+  Value total = padded_row(input({64}), 0);
+  for (const int64_t index : {1, 2, 1}) total = total + padded_row(input({64}), index);
+  // The first of these turns the first slice's -0.0 into 0.0.
+  EXPECT_EQ(shapes_after(accumulate_slices, {total}, Op::Add), std::vector<Dims>(4, {64}));
+}
+
+TEST_F(ProductRewrites, AddsWholeArraysWhileTheyMayHoldNegativeZeros) {
+  Value total = input({64, 64});
+  for (const int64_t index : {1, 1}) total = total + padded_row(input({64}), index);
+  EXPECT_EQ(shapes_after(accumulate_slices, {total}, Op::Add), std::vector<Dims>(2, {64, 64}));
 }
 
 }  // namespace
