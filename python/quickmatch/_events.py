@@ -63,12 +63,15 @@ class Run(NamedTuple):
     ready: float  # when the graph had been compiled, or found in the cache
     end: float
     kernel_times: Sequence[float]  # the begin and the end of each kernel, interleaved
+    # If a listener has set `wants_task_times`: each kernel's threads, and its tasks' seconds.
+    task_times: Sequence[tuple[int, list[float]]]
 
 
 class Listener:
     """Its methods are called on the thread that ran the graph, and must not use the device."""
 
     wants_text = False
+    wants_task_times = False  # the tasks then run one at a time
 
     def ran(self, run: Run) -> None:
         pass
@@ -119,7 +122,11 @@ _lock = threading.Lock()
 
 def _connect() -> None:
     dispatcher = _Dispatcher(tuple(_listeners)) if _listeners else None
-    _C.set_observer(dispatcher, any(listener.wants_text for listener in _listeners))
+    _C.set_observer(
+        dispatcher,
+        any(listener.wants_text for listener in _listeners),
+        any(listener.wants_task_times for listener in _listeners),
+    )
 
 
 def add(listener: Listener) -> None:

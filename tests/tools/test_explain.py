@@ -2,6 +2,7 @@
 
 import html.parser
 import threading
+import time
 
 import pytest
 import torch
@@ -118,7 +119,7 @@ def test_a_compiled_function_keeps_its_lines():
 
 def test_a_long_block_keeps_its_totals_and_not_every_graph():
     x = on_device(200)
-    with quickmatch.explain() as report:
+    with quickmatch.mode("strict"), quickmatch.explain() as report:
         for size in range(100, 200):
             x[:size].tanh().cpu()
     assert (len(report.graphs), sum(kernel.count for kernel in report.kernels)) == (64, 100)
@@ -177,3 +178,49 @@ def test_kernels_appear_in_torch_profiler():
     events = {event.name: event for event in profile.events()}
     assert events["quickmatch::kernel[mm+tanh]"].cpu_parent.name == "quickmatch::graph"
     assert events["quickmatch::kernel[_fft_r2c]"].cpu_time_total > 0
+
+
+def test_all_of_the_time_is_charged_to_its_line_and_its_activity():
+    x = on_device(40, 40)
+    with quickmatch.explain() as report:
+        time.sleep(0.05)
+        y = x.expm1() @ x
+        z = y.erfinv()
+        z.cpu()
+        time.sleep(0.02)
+    lines = {site.source: times for site, times in report.lines.items()}
+    kinds = {line: {kind for kind in times if times[kind] > 0} for line, times in lines.items()}
+    assert lines["y = x.expm1() @ x"]["Python"] >= 0.05
+    assert kinds["y = x.expm1() @ x"] == {"Python", "recording", "kernels", "explain"}
+    assert "fallbacks" in kinds["z = y.erfinv()"]
+    assert {"planning", "copies"} <= kinds["z.cpu()"]
+    assert report.times["Python"] >= 0.07
+    assert sum(report.times.values()) == pytest.approx(report.seconds, rel=0.05)
+
+
+def test_nested_reports_each_count_their_own_time():
+    x = on_device(3)
+    with quickmatch.explain() as outer:
+        time.sleep(0.03)
+        with quickmatch.explain() as inner:
+            time.sleep(0.03)
+            (x + 1).cpu()
+    for report in (inner, outer):
+        assert sum(report.times.values()) == pytest.approx(report.seconds, rel=0.05)
+    assert outer.times["Python"] >= inner.times["Python"] + 0.03
+
+
+def test_each_finding_has_its_remedy():
+    x = on_device(9, 3)
+    with quickmatch.explain() as report:
+        for rows in (4, 5):
+            x[:rows].erfinv().sum().item()
+        (x + 1).nonzero()
+    remedies = {each.finding: each.remedy for each in report.advice}
+    for finding, remedy in {
+        "1 recompilation: aten::erfinv takes f32[5,3], and took f32[4,3]": "Pad to a few",
+        "a graph break: a value was read on the host": "after the step's sync",
+        "aten::erfinv fell back: it has no lowering": "eager's speed",
+    }.items():
+        assert remedy in remedies[finding]
+    assert "What to do" in str(report)

@@ -25,5 +25,5 @@ def explain() -> Iterator[Report]:
         yield report
         _C.sync()
     finally:
-        _events.remove(report)
         report.close()
+        _events.remove(report)

@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from quickmatch import _C
 from quickmatch._events import Graph, Listener, Run
-from quickmatch._explain import fusion
+from quickmatch._explain import fusion, ledger
 from quickmatch._explain.differences import Difference, History
 from quickmatch._sites import Site
 
@@ -98,6 +99,8 @@ class Collector(Listener):
     def __init__(self) -> None:
         self.compilations: list[Compilation] = []
         self.timeline: collections.deque[Span] = collections.deque(maxlen=MAX_ON_TIMELINE)
+        self._opening = _C.open_ledger()
+        self._closing: ledger.Rows | None = None
         self._start = time.monotonic()
         self._end: float | None = None
         self._flushes: dict[tuple[Site, str], Flush] = {}
@@ -133,7 +136,23 @@ class Collector(Listener):
             _add_kernels(merged, graph.kernels)
         return sorted(merged.values(), key=lambda kernel: -kernel.seconds)
 
+    @property
+    def lines(self) -> ledger.Times:
+        """The seconds that each source line spent in each activity, the slowest line first."""
+        latest = _C.read_ledger() if self._closing is None else self._closing
+        times = ledger.between(self._opening, latest)
+        for kernel in self.kernels:
+            kind = ledger.Activity.FALLBACKS if kernel.is_library_call else ledger.Activity.KERNELS
+            times[kernel.site][kind] += kernel.seconds
+        return dict(sorted(times.items(), key=lambda line: -sum(line[1].values())))
+
+    @property
+    def times(self) -> dict[ledger.Activity, float]:
+        lines = self.lines.values()
+        return {activity: sum(each[activity] for each in lines) for activity in ledger.Activity}
+
     def close(self) -> None:
+        self._closing = _C.close_ledger()
         self._end = time.monotonic()
 
     def ran(self, run: Run) -> None:

@@ -3,7 +3,9 @@
 import textwrap
 from typing import NamedTuple
 
+from quickmatch._explain.advice import advice_for
 from quickmatch._explain.collector import Collector, Compilation
+from quickmatch._explain.ledger import Activity
 from quickmatch._sites import Site
 from quickmatch._units import counted, duration
 
@@ -34,16 +36,30 @@ def summary(report: Collector) -> str:
     compiled = f"{len(report.compilations):,} compiled in {duration(compiling)}"
     if not report.compilations:
         compiled = "none compiled"
+    spent = (f"{kind} {duration(seconds)}" for kind, seconds in report.times.items() if seconds > 0)
     return (
         f"In {duration(report.seconds)}: {counted(runs, 'graph')} ran in {duration(running)}, "
         f"{compiled}, "
-        f"{counted(sum(call.count for call in report.library_calls), 'fallback')}."
+        f"{counted(sum(call.count for call in report.library_calls), 'fallback')}.\n"
+        f"The time went to: {', '.join(spent)}."
     )
 
 
 def _compilation(each: Compilation) -> Row:
     site, text = each.difference or (each.cut, "new: none like it ran earlier in the block")
     return Row(site, [text], [str(each.graph), duration(each.seconds)])
+
+
+def _time_by_line(report: Collector) -> Table:
+    """The report's own time is in the summary alone."""
+    kinds = [kind for kind, seconds in report.times.items() if seconds > 0]
+    kinds = [kind for kind in kinds if kind is not Activity.OBSERVING]
+    lines = {site: [times[kind] for kind in kinds] for site, times in report.lines.items()}
+    rows = [
+        Row(site, [], [duration(each) if each > 0 else "" for each in (*times, sum(times))])
+        for site, times in sorted(lines.items(), key=lambda line: -sum(line[1]))
+    ]
+    return Table("Time by line", [], [*map(str.capitalize, kinds), "All"], rows, "None.")
 
 
 def tables(report: Collector) -> list[Table]:
@@ -71,7 +87,10 @@ def tables(report: Collector) -> list[Table]:
     ]
     compilations = [_compilation(each) for each in report.compilations]
     unseen = "This backend does not report its kernels." if flushes else "Nothing ran."
+    advice = [Row(site, [finding, remedy], []) for site, finding, remedy in advice_for(report)]
     return [
+        _time_by_line(report),
+        Table("What to do", ["Finding", "Remedy"], [], advice, "Nothing stands out."),
         Table(
             "Flushes and graph breaks", ["Why"], ["Graphs", "Operations", "Time"], flushes, "None."
         ),
