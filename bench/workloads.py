@@ -22,6 +22,25 @@ VOCABULARY = 8000
 ADAMW = partial(torch.optim.AdamW, lr=1e-4)
 MOMENTUM = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
 
+SIZES: dict[str, dict[str, Any]] = {  # those of SmolLM2 and of TinyLlama
+    "135M": {
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
+    "1.1B": {
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 22,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    },
+}
+
 Batch = tuple[Tensor, ...]
 
 
@@ -123,6 +142,21 @@ def llama() -> nn.Module:
         use_cache=False,
     )
     return LlamaForCausalLM(config)
+
+
+def random_llama(size: str) -> Any:
+    """Its weights repeat one stretch of noise, which is much quicker than drawing them all."""
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**SIZES[size], eos_token_id=None))
+    noise = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) / 50).bfloat16()
+    state: dict[str, torch.Tensor] = {}
+    for name, blank in model.state_dict().items():
+        values = noise.roll(len(state)).repeat(blank.numel() // len(noise) + 1)[: blank.numel()]
+        state[name] = values.view(blank.shape) + (blank.dim() == 1)
+    model.load_state_dict(state, assign=True)
+    model.tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    return model.eval().requires_grad_(False)
 
 
 class LowRankAdapter(nn.Module):
