@@ -66,7 +66,7 @@ class WorkerPool::State {
     wake();
     run_share(0);
     help();
-    for (unsigned turns = 0; unfinished_ > 0;) spin(turns);
+    spin_until([&] { return unfinished_ <= 0; });
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 

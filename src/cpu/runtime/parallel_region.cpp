@@ -59,7 +59,7 @@ class Region {
       if (thread >= part.threads) continue;
       const bool follows_own = thread == 0 && index > 0 && parts_[index - 1].threads == 1;
       if (!follows_own) {
-        for (unsigned turns = 0; ended_.load(std::memory_order_acquire) < index;) spin(turns);
+        spin_until([&] { return ended_.load(std::memory_order_acquire) >= index; });
       } else if (part.threads > 1) {
         ended_.store(index, std::memory_order_release);
       }
