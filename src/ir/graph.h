@@ -36,6 +36,8 @@ struct Node {
   }
 };
 
+class Graph;
+
 // A function that runs on the host in the middle of a graph, such as one of PyTorch's kernels.
 struct HostCall {
   struct Result {
@@ -54,6 +56,12 @@ struct HostCall {
   bool has_effects = false;
   Function run;
   bool runs_once = false;  // once it has run, the graph must not be abandoned for a signal
+
+  // Set if the function is a loop that a backend may run by itself. For as long as the first
+  // operand is true, the outputs of this graph replace the operands that the results update. Its
+  // parameter i has the bytes of operand i, and its scalars count from `first_scalar`.
+  std::shared_ptr<const Graph> loop_body;
+  int64_t first_scalar = 0;
 };
 
 // What a graph asks of its arithmetic, beyond its nodes.

@@ -65,6 +65,7 @@ constexpr OpInfo kOps[] = {
     {"sort", 1, Integers, false, 0, "sort", "sort"},
     {"assign", 1, Floats, false, 0, "", ""},
     {"fft", 1, Floats, false, 0, "fft", "fft"},
+    {"shard", 1, Any, false, 0, "custom-call", "custom_call"},
     {"dot", 2, Factors, false, 0, "dot", "dot_general"},
     {"conv", 2, Factors, false, 0, "convolution", "convolution"},
     {"conv_input_grad", 2, Factors, false, 0, "", ""},

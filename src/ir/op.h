@@ -88,6 +88,9 @@ enum class Op : uint8_t {
   // [batch, n], and complex ones [batch, n, 2].
   Fft,
 
+  // (x) -> x, with the Sharding whose tiles and then devices are the ints. For a plugin alone.
+  Shard,
+
   // Contractions, which stay whole until a backend takes them. Their operands share a type, except
   // that u8 may meet i8, and their results have its accumulator type: f32 for the half types, and
   // i32 for bytes and i16.

@@ -51,6 +51,8 @@ llvm::SmallVector<Attribute, 4> attributes_of(Op op) {
       return {{"order", Integer}};
     case Op::Fft:
       return {{"kind", Integer}};
+    case Op::Shard:
+      return {{"sharding", List}};
     case Op::Conv:
     case Op::ConvInputGrad:
     case Op::ConvWeightGrad:

@@ -73,6 +73,9 @@ class Rules {
         return sort();
       case Op::Fft:
         return fft();
+      case Op::Shard:
+        return expect(node_.type == operand(0) && node_.ints.size() > shape_.size(),
+                      "it keeps its operand's type, and needs tiles and devices");
       case Op::Assign:
         attributes(0);
         expect(operand(0).rank() == 3 && operand(0).shape[1] <= operand(0).shape[2],

@@ -20,6 +20,13 @@ void CollectiveOrder::record(std::shared_ptr<const CallSpec> spec, Location oper
                collective_scalars(timeout));
 }
 
+void CollectiveOrder::record_wait(std::shared_ptr<const CallSpec> spec, Location started,
+                                  Location result, double timeout) {
+  const OwnedStorage own_token = new_storage(1);
+  lazy::record(std::move(spec), std::array{started, result, Location{own_token.get()}},
+               collective_scalars(timeout));
+}
+
 void CollectiveOrder::run_pending() {
   if (!is_pending(*token_)) return;
   const FlushScope flush_scope({"other ranks may be waiting for its collectives"});

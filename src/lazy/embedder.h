@@ -43,8 +43,10 @@ class Embedder {
   virtual std::string describe_line(int32_t site) = 0;
 
   virtual bool is_profiling() = 0;
-  // Null if no profiler records this thread. `name` is called only if one does.
-  virtual std::unique_ptr<ProfilerRange> open_range(const std::function<std::string()>& name) = 0;
+  // Null if no profiler records this thread. `name` is called only if one does. A range that
+  // `is_users` is shown as if the program had opened it.
+  virtual std::unique_ptr<ProfilerRange> open_range(const std::function<std::string()>& name,
+                                                    bool is_users) = 0;
 
   // `error` as the user should see it, with `context` added to its message where possible.
   virtual std::exception_ptr with_context(const std::exception_ptr& error,

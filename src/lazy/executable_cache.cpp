@@ -146,6 +146,48 @@ void count_lookup(bool is_hit) {
   ++(is_hit ? hits : misses);
 }
 
+// `arguments` is scratch, which several calls may share.
+void invoke(Trace& trace, const Assumptions& now, const CompiledTrace& compiled,
+            const RunOptions& options, std::vector<Argument>& arguments) {
+  const auto release = llvm::make_scope_exit([&] { arguments.clear(); });
+  arguments.reserve(compiled.inputs.size());
+  for (const auto& [slot, ref, shift] : compiled.inputs) {
+    const Usage& usage = now.usage[slot];
+    const int64_t start = usage.written ? 0 : usage.begin;
+    arguments.push_back({trace.slots[slot].buffer,
+                         ref >= 0 ? trace.refs[ref].offset + shift : start,
+                         compiled.output_of[slot]});
+  }
+  std::vector<int64_t> with_offsets;
+  if (!compiled.offsets.moving().empty()) {
+    with_offsets = trace.scalars;
+    with_offsets.resize(compiled.trace_scalars);
+    for (const int32_t ref : compiled.offsets.moving())
+      with_offsets.push_back(trace.refs[ref].offset);
+  }
+  std::vector<BufferRef> outputs;
+  try {
+    outputs = compiled.executable->run(
+        arguments, with_offsets.empty() ? trace.scalars : with_offsets, options);
+  } catch (const CheckFailed& failed) {
+    throw CallFailed(failed.origin, nullptr);
+  }
+
+  for (size_t slot = 0; slot < trace.slots.size(); ++slot) {
+    if (now.usage[slot].written || now.usage[slot].donated) trace.slots[slot].buffer.reset();
+  }
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    trace.slots[compiled.outputs[index]].buffer = std::move(outputs[index]);
+  }
+}
+
+std::shared_ptr<const CompiledTrace> compile_and_keep(const Trace& trace, Calls calls, Route route,
+                                                      const Assumptions& now) {
+  std::shared_ptr<const CompiledTrace> compiled = compile_if_worthwhile(trace, calls, route, now);
+  cache(now.is_transient).insert(bytes_of(now.key), compiled);
+  return compiled;
+}
+
 void run(Trace& trace, Calls calls, Route route, const Assumptions& now,
          std::shared_ptr<const CompiledTrace> compiled, const RunOptions& options) {
   const bool is_hit = compiled != nullptr;
@@ -155,45 +197,14 @@ void run(Trace& trace, Calls calls, Route route, const Assumptions& now,
     const Charge charge(Activity::Observing);
     recorder.emplace(trace, calls, now.usage, route);
   }
-  if (!is_hit) {
-    compiled = compile_if_worthwhile(trace, calls, route, now);
-    cache(now.is_transient).insert(bytes_of(now.key), compiled);
-  }
+  if (!is_hit) compiled = compile_and_keep(trace, calls, route, now);
 
+  const Timed timed("ExecuteTime", Activity::Kernels);
+  if (recorder) recorder->start(compiled->serial, !is_hit, compiled->runs_left != nullptr);
   std::vector<Argument> arguments;
-  arguments.reserve(compiled->inputs.size());
-  for (const auto& [slot, ref, shift] : compiled->inputs) {
-    const Usage& usage = now.usage[slot];
-    const int64_t start = usage.written ? 0 : usage.begin;
-    arguments.push_back({trace.slots[slot].buffer,
-                         ref >= 0 ? trace.refs[ref].offset + shift : start,
-                         compiled->output_of[slot]});
-  }
-  std::vector<int64_t> with_offsets;
-  if (!compiled->offsets.moving().empty()) {
-    with_offsets = trace.scalars;
-    with_offsets.resize(compiled->trace_scalars);
-    for (const int32_t ref : compiled->offsets.moving())
-      with_offsets.push_back(trace.refs[ref].offset);
-  }
-  std::vector<BufferRef> outputs;
-  try {
-    const Timed timed("ExecuteTime", Activity::Kernels);
-    if (recorder) recorder->start(compiled->serial, !is_hit, compiled->runs_left != nullptr);
-    outputs =
-        compiled->executable->run(arguments, with_offsets.empty() ? trace.scalars : with_offsets,
-                                  recorder ? RunOptions{options.poll, &*recorder} : options);
-    if (recorder) recorder->succeed();
-  } catch (const CheckFailed& failed) {
-    throw CallFailed(failed.origin, nullptr);
-  }
-
-  for (size_t slot = 0; slot < trace.slots.size(); ++slot) {
-    if (now.usage[slot].written || now.usage[slot].donated) trace.slots[slot].buffer.reset();
-  }
-  for (size_t index = 0; index < outputs.size(); ++index) {
-    trace.slots[compiled->outputs[index]].buffer = std::move(outputs[index]);
-  }
+  invoke(trace, now, *compiled, recorder ? RunOptions{options.poll, &*recorder} : options,
+         arguments);
+  if (recorder) recorder->succeed();
 }
 
 }  // namespace
@@ -203,6 +214,18 @@ void execute(Trace& trace, Calls calls, Route route, const RunOptions& options) 
   std::shared_ptr<const CompiledTrace> compiled = look_up(now);
   count_lookup(compiled != nullptr);
   run(trace, calls, route, now, std::move(compiled), options);
+}
+
+void execute_while(Trace& trace, FunctionRef<bool()> goes_on) {
+  Assumptions now = assumptions_of(trace, trace.calls, Route::Fastest);
+  std::shared_ptr<const CompiledTrace> compiled = look_up(now);
+  count_lookup(compiled != nullptr);
+  now.is_hot = true;
+  if (!compiled) compiled = compile_and_keep(trace, trace.calls, Route::Fastest, now);
+  std::vector<Argument> arguments;
+  do {
+    invoke(trace, now, *compiled, {}, arguments);
+  } while (goes_on());
 }
 
 void execute_segment(Segment& segment, std::span<Slot> slots, const RunOptions& options,
@@ -246,6 +269,7 @@ void execute_all(Trace& trace, const RunOptions& options, Progress& progress) {
     cuts = progress.cuts.emplace(choose_cuts(trace)).positions;
   }
   auto next_poll = std::chrono::steady_clock::now() + kPollInterval;
+  auto collective = trace.progress.begin();
   for_each_segment(trace, progress.done, cuts, [&](Segment& segment) {
     // A segment may be too short to poll by itself.
     if (options.poll && std::chrono::steady_clock::now() >= next_poll) {
@@ -253,6 +277,10 @@ void execute_all(Trace& trace, const RunOptions& options, Progress& progress) {
       next_poll = std::chrono::steady_clock::now() + kPollInterval;
     }
     execute_segment(segment, trace.slots, options, progress);
+    // These will not be run again, so the results that they keep for recovery can go.
+    for (const TracedCall& call : segment.trace.calls) {
+      if (call.spec->collective) (collective++)->reset();
+    }
   });
   count_lookup(progress.is_hit);
 }

@@ -10,6 +10,11 @@ namespace quickmatch::lazy {
 // CallFailed counts the calls with their subtraces expanded.
 void execute(Trace& trace, Calls calls, Route route, const RunOptions& options = {});
 
+// The same for all of the calls, again and again for as long as `goes_on`, which is asked after
+// each run. Every slot that has a buffer must be needed, and no run may change which slots have
+// one.
+void execute_while(Trace& trace, FunctionRef<bool()> goes_on);
+
 // The same for a segment, with the buffers of the whole trace's `slots`. It advances `progress`.
 void execute_segment(Segment& segment, std::span<Slot> slots, const RunOptions& options,
                      Progress& progress);

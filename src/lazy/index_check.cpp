@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lazy/collective.h"
+#include "lazy/distributed/collective.h"
 #include "lazy/scheduler.h"
 
 namespace quickmatch::lazy {

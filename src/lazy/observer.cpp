@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/time_ledger.h"
+#include "lazy/trace/profiler_ranges.h"
 
 namespace quickmatch::lazy {
 namespace {
@@ -29,10 +30,28 @@ std::string kernel_name(const Trace& trace, std::span<const int32_t> calls) {
   return text + "]";
 }
 
+bool has_contraction(const CallSpec& spec) {
+  for (NodeId id = 0; spec.body && id < spec.body->size(); ++id) {
+    if (const Op op = (*spec.body)[id].op; op >= Op::Dot && op <= Op::AttentionGrad) return true;
+  }
+  return false;
+}
+
+// A fused kernel is charged to its contraction, or else to its call that touches the most memory.
+uint16_t range_of(const Trace& trace, std::span<const int32_t> calls) {
+  const auto weight = [&](int32_t call) {
+    const CallSpec& spec = *trace.calls[call].spec;
+    int64_t bytes = 0;
+    for (const Footprint& tensor : spec.tensors) bytes += tensor.bytes;
+    return std::pair(has_contraction(spec), bytes);
+  };
+  return calls.empty() ? 0 : trace.calls[std::ranges::max(calls, {}, weight)].range;
+}
+
 // Ranges must nest, so the previous one ends before the next one starts.
 void open_range(std::unique_ptr<ProfilerRange>& range, const std::function<std::string()>& name) {
   range.reset();
-  range = embedder().open_range(name);
+  range = embedder().open_range(name, false);
 }
 
 }  // namespace
@@ -60,6 +79,7 @@ RunRecorder::RunRecorder(const Trace& trace, Calls calls, std::span<const Usage>
 
 RunRecorder::~RunRecorder() {
   if (is_in_kernel_) RunRecorder::end();
+  reopen_ranges(0);
   phase_.reset();
   run_.end = Clock::now();
   if (run_.executable == 0) run_.ready = run_.end;
@@ -83,11 +103,22 @@ TaskTimes* RunRecorder::begin(std::span<const int32_t> origins,
   std::ranges::sort(kernel.calls);
   kernel.calls.erase(std::ranges::unique(kernel.calls).begin(), kernel.calls.end());
   kernel.producers.assign(producers.begin(), producers.end());
+  if (embedder().is_profiling()) reopen_ranges(range_of(run_.expanded.trace, kernel.calls));
   open_range(kernel_, [&] { return kernel_name(run_.expanded.trace, kernel.calls); });
   is_in_kernel_ = true;
   const Observer* const current = observer();
   kernel.begin = Clock::now();
   return current != nullptr && current->wants_task_times() ? &kernel.tasks : nullptr;
+}
+
+// Those that the flush itself is in are still open.
+void RunRecorder::reopen_ranges(uint16_t range) {
+  if (std::exchange(range_, range) == range) return;
+  while (!reopened_.empty()) reopened_.pop_back();
+  const std::vector<std::string> names = range_names(range);
+  const std::vector<std::string> open = range_names(current_range());
+  for (auto name = std::ranges::mismatch(names, open).in1; name != names.end(); ++name)
+    reopened_.push_back(embedder().open_range([&] { return *name; }, true));
 }
 
 void RunRecorder::end() {

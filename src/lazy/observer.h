@@ -70,9 +70,13 @@ class RunRecorder final : public KernelObserver {
   void end() override;
 
  private:
+  void reopen_ranges(uint16_t range);
+
   GraphRun run_;
   bool is_in_kernel_ = false;
   std::unique_ptr<ProfilerRange> phase_;
+  uint16_t range_ = 0;
+  std::vector<std::unique_ptr<ProfilerRange>> reopened_;
   std::unique_ptr<ProfilerRange> kernel_;
 };
 

@@ -1,11 +1,38 @@
 #include "lazy/pending_calls.h"
 
+#include <ranges>
+
 #include "backend/time_ledger.h"
+#include "lazy/distributed/collective.h"
+#include "lazy/distributed/overlap.h"
 #include "lazy/embedder.h"
 #include "lazy/engine_lock.h"
 #include "lazy/mode.h"
+#include "lazy/trace/profiler_ranges.h"
 
 namespace quickmatch::lazy {
+namespace {
+
+thread_local bool computes_unread_results = false;
+
+// Values that later calls read are left alone, so that they fuse as they usually do.
+void mark_unread_results_needed(Trace& trace) {
+  std::vector<bool> is_read(trace.slots.size());
+  for (const TracedCall& call : std::views::reverse(trace.calls)) {
+    bool is_used = false;
+    trace.for_each_tensor(call, [&](const Footprint& footprint, const TensorRef& ref) {
+      is_used |= footprint.written && (is_read[ref.slot] || trace.slots[ref.slot].needed);
+    });
+    trace.for_each_tensor(call, [&](const Footprint& footprint, const TensorRef& ref) {
+      if (footprint.written && !is_used) trace.slots[ref.slot].needed = true;
+      if (footprint.read) is_read[ref.slot] = true;
+    });
+  }
+}
+
+}  // namespace
+
+bool compute_unread_results(bool is_on) { return std::exchange(computes_unread_results, is_on); }
 
 bool PendingCalls::append(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
                           std::span<const int64_t> scalars, int32_t site) {
@@ -20,6 +47,7 @@ bool PendingCalls::append(std::shared_ptr<const CallSpec> spec, std::span<const 
   digest_ = digest_ * 0x9e3779b97f4a7c15 + spec->hash;
   trace_.append(std::move(spec), refs, scalars, site);
   trace_.calls.back().follows_barrier = std::exchange(is_at_barrier_, false);
+  trace_.calls.back().range = current_range();
   return is_due;
 }
 
@@ -79,8 +107,13 @@ std::exception_ptr PendingCalls::run() {
   if (trace_.calls.empty()) return nullptr;
   runner_ = std::this_thread::get_id();
   for (size_t slot = 0; slot < targets_.size(); ++slot) {
-    trace_.slots[slot].needed = targets_[slot] != nullptr;
+    const Storage* const target = targets_[slot];
+    trace_.slots[slot].needed = target != nullptr;
+    if (target != nullptr && target->epilogue) [[unlikely]]
+      trace_.append(target->epilogue, {TensorRef{static_cast<int32_t>(slot), 0}});
   }
+  if (computes_unread_results) mark_unread_results_needed(trace_);
+  if (has_peers() && !ahead_.has_started() && trace_.progress.empty()) overlap_collectives(trace_);
   std::vector<DeferredProduct> products;
   if ((mode() == Mode::Compile || mode() == Mode::Strict) && !ahead_.has_started())
     products = views_.defer_products(trace_);

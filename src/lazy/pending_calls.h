@@ -13,6 +13,10 @@
 
 namespace quickmatch::lazy {
 
+// While this is on, the calls that this thread flushes run even if nothing refers to their results,
+// as a timer needs. Returns the previous setting.
+bool compute_unread_results(bool is_on);
+
 // Each thread records into a list of its own, but any thread may run it. While it runs, only the
 // running thread touches the trace, and nothing is appended. All functions but run() must be called
 // with the engine's mutex held.
@@ -22,6 +26,7 @@ class PendingCalls : public std::enable_shared_from_this<PendingCalls> {
   std::shared_ptr<PendingCalls> inner;  // takes the calls that a host call makes during run()
 
   bool is_empty() const { return trace_.calls.empty(); }
+  size_t size() const { return trace_.calls.size(); }
   bool is_running() const { return runner_ != std::thread::id(); }
   bool is_running_here() const { return runner_ == std::this_thread::get_id(); }
   bool is_own() const { return owner_ == std::this_thread::get_id(); }

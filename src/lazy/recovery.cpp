@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "lazy/check_mode.h"
-#include "lazy/collective.h"
+#include "lazy/distributed/collective.h"
 #include "lazy/embedder.h"
 #include "lazy/executable_cache.h"
 #include "lazy/mode.h"

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "lazy/engine_lock.h"
+#include "lazy/mirror.h"
 #include "lazy/mode.h"
 #include "lazy/observer.h"
 #include "lazy/pending_calls.h"
@@ -122,10 +123,8 @@ void record_symbolic(std::shared_ptr<const CallSpec> spec, std::span<const Locat
   }
 }
 
-}  // namespace
-
-void record(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
-            std::span<const int64_t> scalars, bool can_fail) {
+void record_call(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
+                 std::span<const int64_t> scalars, bool can_fail) {
   int32_t site = current_site();
   if (site < 0 && can_fail) site = embedder().source_line();
   EngineLock lock(engine_mutex());
@@ -138,7 +137,7 @@ void record(std::shared_ptr<const CallSpec> spec, std::span<const Location> loca
     const FlushScope flush_scope({.what = kValueNeeded, .is_exempt = true});
     run_unlocked(pending, lock, kValueNeeded);
     lock.unlock();
-    return record(std::move(spec), locations, scalars, can_fail);
+    return record_call(std::move(spec), locations, scalars, can_fail);
   }
 
   const bool is_due = pending.append(std::move(spec), locations, scalars, site);
@@ -148,6 +147,25 @@ void record(std::shared_ptr<const CallSpec> spec, std::span<const Location> loca
     return run_unlocked(pending, lock, "the recording reached its bound");
   if (pending.may_run_ahead()) [[unlikely]]
     run_ahead(pending, lock);
+}
+
+}  // namespace
+
+void record(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
+            std::span<const int64_t> scalars, bool can_fail) {
+  if (!mirrors_exist()) [[likely]]
+    return record_call(std::move(spec), locations, scalars, can_fail);
+  std::vector<Storage*> mirrored;
+  for (const Location& each : locations.first(spec->arguments)) {
+    if (each.storage != nullptr) reconcile_mirror(*each.storage);
+  }
+  for (int index = 0; index < spec->arguments && captured == nullptr; ++index) {
+    Storage* const storage = spec->tensors[index].written ? locations[index].storage : nullptr;
+    if (storage != nullptr && mark_mirror_behind(*storage)) mirrored.push_back(storage);
+  }
+  record_call(std::move(spec), locations, scalars, can_fail);
+  const FlushScope flush_scope({"a NumPy array shares a tensor that was written"});
+  for (Storage* const storage : mirrored) contents(*storage);
 }
 
 void add_optimization_barrier() {
@@ -161,6 +179,12 @@ void flush() {
   PendingCalls& pending = own_pending_calls();
   if (!pending.is_empty()) run_unlocked(pending, lock, "a sync");
   raise_kept_error(pending);
+}
+
+size_t pending_call_count() {
+  const EngineLock lock(engine_mutex());
+  const PendingCalls& pending = own_pending_calls();
+  return captured != nullptr || pending.is_running() ? 0 : pending.size();
 }
 
 bool is_idle() {
@@ -183,13 +207,14 @@ bool is_capturing() { return captured != nullptr; }
 
 RecipeRef recipe_of(const Storage& storage, int64_t max_bytes) {
   const EngineLock lock(engine_mutex());
-  if (storage.error || storage.symbolic) return nullptr;
+  if (storage.error || storage.symbolic || storage.mirror) return nullptr;
   if (!storage.writer) return recipe_for(storage.buffer, storage.bytes);
   const bool is_at_hand = storage.writer->is_own() && !storage.writer->is_running();
   return is_at_hand ? storage.writer->recipe_of(storage, max_bytes) : nullptr;
 }
 
 Version version_of(Storage& storage) {
+  if (mirrors_exist()) reconcile_mirror(storage);
   EngineLock lock(engine_mutex());
   while (storage.writer && storage.writer->has_started()) {
     run_unlocked(*storage.writer, lock, kValueNeeded);
@@ -211,6 +236,11 @@ bool is_pending(const Storage& storage) {
 BufferRef contents(Storage& storage) {
   EngineLock lock(engine_mutex());
   while (storage.writer) run_unlocked(*storage.writer, lock, kValueNeeded);
+  if (storage.mirror) {
+    lock.unlock();
+    reconcile_mirror(storage);
+    lock.lock();
+  }
   if (storage.symbolic) throw_placeholder_read();
   raise_kept_error(own_pending_calls());
   if (storage.error) std::rethrow_exception(storage.error);
@@ -233,7 +263,8 @@ bool run_up_to_remainder(Storage& storage, const Part& part) {
 
 bool is_blank(const Storage& storage) {
   const EngineLock lock(engine_mutex());
-  return !storage.buffer && !storage.writer && !storage.error && !storage.symbolic;
+  return !storage.buffer && !storage.writer && !storage.error && !storage.symbolic &&
+         !storage.mirror;
 }
 
 void set_contents(Storage& storage, BufferRef buffer) {

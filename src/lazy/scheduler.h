@@ -21,6 +21,9 @@ void add_optimization_barrier();
 // Runs this thread's pending calls, and raises their first error. A FlushScope may give the cause.
 void flush();
 
+// How many calls a flush would run now.
+size_t pending_call_count();
+
 // Whether this thread has no pending calls, and is neither capturing nor refusing graph breaks.
 bool is_idle();
 

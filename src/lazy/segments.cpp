@@ -155,7 +155,7 @@ Segment cut_out(const Trace& trace, size_t begin, size_t end,
       }
       ref.slot = renamed[ref.slot];
     }
-    segment.trace.append(call.spec, refs, trace.scalars_of(position), call.site);
+    segment.trace.append_copy(trace, position, refs);
   }
   for (const int32_t slot : segment.originals) renamed[slot] = -1;
   return segment;

@@ -7,6 +7,13 @@ namespace quickmatch::lazy {
 
 class PendingCalls;
 
+// A copy of a storage's bytes that the host may read and write. See mirror.h.
+struct Mirror {
+  HostMemory memory;
+  int users = 0;
+  bool is_behind = false;  // the device has written since it was copied
+};
+
 // The state behind a device tensor's storage. The engine's mutex guards its mutable fields.
 struct Storage {
   size_t position = 0;  // in the registry
@@ -21,6 +28,10 @@ struct Storage {
   Version symbolic;       // it depends on a placeholder
   int32_t slot = -1;      // in `writer`
   bool borrowed = false;  // as in Slot
+
+  std::unique_ptr<Mirror> mirror;
+  // A call on the whole storage that follows the writes of each flush, to restore its sharding.
+  std::shared_ptr<const CallSpec> epilogue;
 };
 
 // Where a tensor starts. An empty one needs no storage.

@@ -49,10 +49,23 @@ class ClientBackend final : public PluginBackend {
 
   bool pads_lengths() const override { return true; }
   std::string description() const override { return device_->queue().client().description(); }
+  int device_count() const override { return device_->queue().client().device_count(); }
+
+  BufferRef shard(const Buffer& buffer, const Type& type, const Sharding& sharding) override {
+    const HostMemory bytes = static_cast<const DeviceBuffer&>(buffer).on_host(0, type.bytes());
+    return std::make_shared<DeviceBuffer>(device_,
+                                          device_->queue().upload(bytes.get(), {type}, sharding));
+  }
+
+  std::pair<Sharding, Dims> placement(Buffer& buffer, const Type& type) override {
+    RunQueue& queue = device_->queue();
+    const Handle shards = queue.shards_of(*static_cast<DeviceBuffer&>(buffer).on_device(0, {type}));
+    return {shards->sharding, queue.client().bytes_on_devices(shards)};
+  }
 
  private:
   bool wants_cudnn(Graph& graph) const {
-    if (device_->queue().client().platform() != "cuda") return false;
+    if (device_->queue().client().platform() != "cuda" || device_count() > 1) return false;
     for (NodeId id = 0; id < graph.size(); ++id) {
       const bool is_attention = graph[id].op == Op::Attention || graph[id].op == Op::AttentionGrad;
       if (is_attention && fits_cudnn(AttentionInputs::of({graph, id}))) return true;

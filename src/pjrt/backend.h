@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backend/backend.h"
+#include "ir/sharding.h"
 #include "pjrt/runtime/target.h"
 
 namespace quickmatch::pjrt {
@@ -13,6 +14,12 @@ class PluginBackend : public Backend {
  public:
   // The platform, the device's number and its kind, as the plugin names them.
   virtual std::string description() const = 0;
+
+  // For SPMD. `type` says how all the bytes of `buffer` are read.
+  virtual int device_count() const = 0;
+  virtual BufferRef shard(const Buffer& buffer, const Type& type, const Sharding& sharding) = 0;
+  // Its sharding, and the bytes that it takes on each device.
+  virtual std::pair<Sharding, Dims> placement(Buffer& buffer, const Type& type) = 0;
 };
 
 // Loads and initializes the plugin. Throws Error if that fails. `host`, if given, takes the small

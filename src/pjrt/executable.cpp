@@ -5,7 +5,6 @@
 #include "backend/metrics.h"
 #include "pjrt/partition.h"
 #include "pjrt/runtime/buffer.h"
-#include "pjrt/text/writers.h"
 
 namespace quickmatch::pjrt {
 namespace {
@@ -13,11 +12,6 @@ namespace {
 // A padded graph is steady once it has made this many of the backend's last so many runs.
 constexpr int64_t kSteadyRuns = 16;
 constexpr int64_t kRecentRuns = 256;
-
-// Estimates the memory of a compiled module from the length of its text.
-int64_t executable_bytes(const std::string& stablehlo) {
-  return (64 << 10) + 16 * std::ssize(stablehlo);
-}
 
 // The values of one run, by slot.
 class Values {
@@ -135,9 +129,7 @@ class TaskList final : public Executable {
   CompiledTask compile(const Function& exact, bool may_pad) {
     std::optional<PaddedFunction> padded = may_pad ? context_->pad(exact) : std::nullopt;
     const Function& function = padded ? padded->function : exact;
-    const std::string stablehlo = write_stablehlo(function);
-    footprint_ += executable_bytes(stablehlo);
-    CompiledTask compiled{device_->queue().client().compile(stablehlo)};
+    CompiledTask compiled{device_->queue().client().compile(function, &footprint_)};
     for (const Type& type : function.parameter_types()) compiled.input_bounds.push_back(type.shape);
     for (size_t index = 0; index < exact.results.size(); ++index) {
       compiled.results.push_back(
@@ -277,7 +269,9 @@ class PaddedUntilSteady final : public Executable {
 
 std::shared_ptr<const Executable> make_executable(Graph graph, Dialect dialect,
                                                   std::shared_ptr<Context> context) {
-  auto tasks = std::make_shared<TaskList>(graph, dialect, context, true);
+  // Padding would move the edges of shards.
+  const bool may_pad = context->device->queue().client().device_count() == 1;
+  auto tasks = std::make_shared<TaskList>(graph, dialect, context, may_pad);
   if (!tasks->is_padded()) return tasks;
   ++counter("PluginPadded");
   return std::make_shared<PaddedUntilSteady>(std::move(graph), dialect, std::move(tasks),

@@ -9,6 +9,7 @@
 
 #include "ir/builder.h"
 #include "pjrt/donation.h"
+#include "pjrt/text/loops.h"
 #include "pjrt/text/translate.h"
 #include "pjrt/text/windows.h"
 
@@ -19,7 +20,6 @@ constexpr int kNever = std::numeric_limits<int>::max();
 constexpr int kNoSlot = -1;
 constexpr int64_t kMaxBookkeepingBytes = int64_t{256} << 10;  // of each value
 
-bool is_on_host(Op op) { return op == Op::Call || op == Op::Check; }
 // Each device task recomputes these, which is cheaper than passing them from task to task.
 bool is_recomputed(Op op) {
   return op == Op::Constant || op == Op::Scalar || op == Op::Iota || op == Op::View;
@@ -29,8 +29,8 @@ bool is_recomputed(Op op) {
 class DeviceTaskBuilder {
  public:
   DeviceTaskBuilder(const Graph& whole, const std::vector<int>& slots)
-      : whole_(whole), slots_(slots) {
-    graph_.numerics = whole.numerics;
+      : whole_(whole), slots_(slots), graph_(whole.without_nodes()) {
+    graph_.may_be_declined = false;
   }
 
   // A node that already has a slot was computed by an earlier task, and becomes a parameter.
@@ -58,6 +58,7 @@ class DeviceTaskBuilder {
   bool is_bookkeeping() const {
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Type& type = graph_[id].type;
+      if (graph_[id].op == Op::Call || graph_[id].op == Op::Shard) return false;
       // A Python number may be a float, though it fills or pads integers.
       if ((is_float(type.dtype) && graph_[id].op != Op::Scalar) ||
           type.bytes() > kMaxBookkeepingBytes)
@@ -150,8 +151,12 @@ class Partitioner {
     std::vector<NodeId> on_device, on_host, results;
   };
 
+  bool is_host_call(const Node& node) const {
+    return node.op == Op::Call && loop_body(graph_, node) == nullptr;
+  }
+  bool is_on_host(const Node& node) const { return is_host_call(node) || node.op == Op::Check; }
   bool is_host_result(NodeId id) const {
-    return graph_[id].op == Op::Result && graph_[graph_[id].operands[0]].op == Op::Call;
+    return graph_[id].op == Op::Result && is_host_call(graph_[graph_[id].operands[0]]);
   }
   // These values exist without any work on the device.
   bool is_source(NodeId id) const { return graph_[id].op == Op::Parameter || is_host_result(id); }
@@ -188,7 +193,7 @@ class Partitioner {
         latest_call[id] = std::max(latest_call[id], latest_call[operand]);
       }
       if (is_host_result(id)) rounds_[round_of_[node.operands[0]]].results.push_back(id);
-      if (!is_on_host(node.op)) continue;
+      if (!is_on_host(node)) continue;
       const auto must_wait = [&](NodeId operand) {
         return needs_device(node.op, operand) && latest_call[operand] >= rounds_.back().on_host[0];
       };
@@ -218,7 +223,7 @@ class Partitioner {
     for (NodeId id = graph_.size(); id-- > 0;) {
       const Node& node = graph_[id];
       if (is_source(id)) continue;
-      // All results of an attention, which follow it, are computed with the first that is needed.
+      // The results of an attention or a loop follow it, and are all computed in one round.
       if (node.op == Op::Result) {
         for (NodeId other = node.operands[0] + 1;
              other < graph_.size() && graph_[other].op == Op::Result; ++other) {
@@ -228,13 +233,13 @@ class Partitioner {
       const int round = round_of_[id];
       if (round == kNever) continue;
       for (const NodeId operand : node.operands) {
-        if (node.op == Op::Call) {
+        if (is_host_call(node)) {
           hand_over(operand, round);
         } else {
           use(operand, round, is_recomputed(node.op) ? last_use[id] : round);
         }
       }
-      if (is_on_host(node.op)) continue;
+      if (is_on_host(node)) continue;
       if (last_use[id] > round && !is_recomputed(node.op)) is_kept_[id] = true;
       rounds_[round].on_device.push_back(id);
     }

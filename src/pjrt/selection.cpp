@@ -21,7 +21,8 @@ constexpr const char* kVariables[] = {"PJRT_DEVICE",
                                       "CUDA_VISIBLE_DEVICES",
                                       "PJRT_ALLOCATOR_FRACTION",
                                       "PJRT_ALLOCATOR_PREALLOCATE",
-                                      "PJRT_ALLOCATOR_CUDA_ASYNC"};
+                                      "PJRT_ALLOCATOR_CUDA_ASYNC",
+                                      "XLA_USE_SPMD"};
 
 // The plugin never gives memory back, so the rest is kept for PyTorch's own CUDA tensors.
 constexpr float kDefaultMemoryFraction = 0.75;
@@ -239,23 +240,27 @@ int Selection::local_device_count() const {
   return finder.number("CPU_NUM_DEVICES", 1).value_or(1);
 }
 
+bool Selection::uses_spmd() const { return Finder(*this).flag("XLA_USE_SPMD"); }
+
 std::optional<Target> Selection::find_plugin() const {
   const Finder finder(*this);
-  switch (device_type()) {
-    case DeviceType::Cuda:
-      return finder.cuda(Hardware::find(root));
-    case DeviceType::Tpu:
-      return finder.tpu(Hardware::find(root));
-    case DeviceType::Library:
-      return Target{finder.named_library("PJRT_LIBRARY_PATH"), finder.local_rank()};
-    default:
-      return std::nullopt;
-  }
+  const DeviceType type = device_type();
+  if (type == DeviceType::Cpu) return std::nullopt;
+  Target target = type == DeviceType::Cuda ? finder.cuda(Hardware::find(root))
+                  : type == DeviceType::Tpu
+                      ? finder.tpu(Hardware::find(root))
+                      : Target{finder.named_library("PJRT_LIBRARY_PATH"), finder.local_rank()};
+  target.uses_all_devices = uses_spmd();
+  if (!target.uses_all_devices) return target;
+  target.options.erase("visible_devices");
+  if (const auto count = finder.number("CPU_NUM_DEVICES", 1); count && type == DeviceType::Library)
+    target.options["cpu_device_count"] = int64_t{*count};
+  return target;
 }
 
 std::map<std::string, std::string> Selection::plugin_variables() const {
   std::map<std::string, std::string> wanted{{"TF_CPP_MIN_LOG_LEVEL", "1"}};  // warnings and errors
-  if (device_type() == DeviceType::Tpu) {
+  if (device_type() == DeviceType::Tpu && !uses_spmd()) {
     // Each process is a whole system of one chip, since collectives go through the host.
     wanted.insert({{"TPU_VISIBLE_CHIPS", std::to_string(Finder(*this).local_rank())},
                    {"TPU_CHIPS_PER_PROCESS_BOUNDS", "1,1,1"},

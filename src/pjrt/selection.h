@@ -32,6 +32,8 @@ struct Selection {
   static Selection from_environment(std::vector<std::filesystem::path> packages);
 
   DeviceType device_type() const;
+  // Whether this process takes all of the devices, and the compiler partitions its graphs.
+  bool uses_spmd() const;
   // How many processes a launcher should start on this host.
   int local_device_count() const;
   // Empty if the choice is our own CPU compiler. If the plugin or its hardware is missing, the

@@ -1,14 +1,16 @@
 #include "pjrt/text.h"
 
 #include "pjrt/text/decompose.h"
+#include "pjrt/text/loops.h"
 #include "pjrt/text/translate.h"
 #include "pjrt/text/writers.h"
 #include "support/errors.h"
 
 namespace quickmatch::pjrt {
-namespace {
 
-Function to_function(Graph graph, std::span<const int64_t> scalars, Dialect dialect) {
+Function to_function(Graph graph, std::span<const int64_t> scalars, Dialect dialect,
+                     Shapes shapes) {
+  graph = close_loops(graph);
   std::vector<Type> parameters;
   for (NodeId id = 0; id < graph.size(); ++id) {
     Node& node = graph[id];
@@ -24,14 +26,12 @@ Function to_function(Graph graph, std::span<const int64_t> scalars, Dialect dial
   }
   Function main;
   const Terms arguments = main.add_parameters(parameters);
-  main.finish(translate(decompose(std::move(graph), dialect), main, arguments));
+  main.finish(translate(decompose(std::move(graph), dialect, shapes), main, arguments));
   return main;
 }
 
-}  // namespace
-
 std::string module_text(Graph graph, std::span<const int64_t> scalars, Dialect dialect) {
-  const Function main = to_function(std::move(graph), scalars, dialect);
+  const Function main = to_function(std::move(graph), scalars, dialect, Shapes::Fixed);
   return dialect == Dialect::Hlo ? write_hlo(main) : write_stablehlo(main);
 }
 

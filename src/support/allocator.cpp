@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <chrono>
 #include <cstdlib>
@@ -141,6 +142,42 @@ class BlockCache {
   int64_t peak_at_release_ = 0;
 };
 
+std::atomic<int64_t> total_bytes = 0;
+std::atomic<int64_t> peak_total_bytes = 0;
+std::atomic<AllocationListener> allocation_listener = nullptr;
+
+void count(void* memory, int64_t bytes) {
+  if (bytes == 0) return;
+  const int64_t total = total_bytes += bytes;
+  int64_t peak = peak_total_bytes;
+  while (total > peak && !peak_total_bytes.compare_exchange_weak(peak, total)) {
+  }
+  if (const AllocationListener listener = allocation_listener) listener(memory, bytes, total);
+}
+
+HostMemory allocate(int64_t bytes, int64_t counted_bytes) {
+  // The kernel might grant more, and then kill the process for using it.
+  if (bytes < 0 || bytes > memory_limit()) refuse(bytes);
+  if (bytes < kMinMapped) {
+    void* block = std::aligned_alloc(kCacheLine, round_up(bytes + kReadSlack, kCacheLine));
+    if (block == nullptr) refuse(bytes);
+    count(block, counted_bytes);
+    return {block, [counted_bytes](void* dead) {
+              count(dead, -counted_bytes);
+              std::free(dead);
+            }};
+  }
+  // Arrays that are walked together start in different cache sets.
+  const BlockCache::Block block = BlockCache::instance().take(bytes + kReadSlack + kPage);
+  const auto page = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(block.start) / kPage);
+  const int64_t stagger = static_cast<int64_t>(page * 0x9E3779B97F4A7C15 >> 58) * kCacheLine;
+  count(block.start + stagger, counted_bytes);
+  return {block.start + stagger, [block, counted_bytes](void* dead) {
+            count(dead, -counted_bytes);
+            BlockCache::instance().give_back(block);
+          }};
+}
+
 }  // namespace
 
 void release_freed_heap() {
@@ -151,20 +188,22 @@ void release_freed_heap() {
 
 void release_cached_memory() { BlockCache::instance().release(); }
 
-HostMemory allocate(int64_t bytes) {
-  // The kernel might grant more, and then kill the process for using it.
-  if (bytes < 0 || bytes > memory_limit()) refuse(bytes);
-  if (bytes < kMinMapped) {
-    void* block = std::aligned_alloc(kCacheLine, round_up(bytes + kReadSlack, kCacheLine));
-    if (block == nullptr) refuse(bytes);
-    return {block, std::free};
-  }
-  // Arrays that are walked together start in different cache sets.
-  const BlockCache::Block block = BlockCache::instance().take(bytes + kReadSlack + kPage);
-  const auto page = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(block.start) / kPage);
-  const int64_t stagger = static_cast<int64_t>(page * 0x9E3779B97F4A7C15 >> 58) * kCacheLine;
-  return {block.start + stagger, [block](void*) { BlockCache::instance().give_back(block); }};
+HostMemory allocate(int64_t bytes) { return allocate(bytes, bytes); }
+HostMemory allocate_for_host(int64_t bytes) { return allocate(bytes, 0); }
+
+HostMemory counted(HostMemory memory, int64_t bytes) {
+  void* const start = memory.get();
+  count(start, bytes);
+  return {start, [kept = std::move(memory), bytes](void* dead) mutable {
+            count(dead, -bytes);
+            kept.reset();  // a weak pointer may keep this function for longer
+          }};
 }
+
+int64_t allocated_bytes() { return total_bytes; }
+int64_t peak_allocated_bytes() { return peak_total_bytes; }
+void reset_peak_allocated_bytes() { peak_total_bytes = total_bytes.load(); }
+void set_allocation_listener(AllocationListener listener) { allocation_listener = listener; }
 
 HostMemory with_read_slack(HostMemory memory, int64_t bytes) {
   const auto last = reinterpret_cast<intptr_t>(memory.get()) + bytes - 1;

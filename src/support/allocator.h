@@ -16,6 +16,17 @@ inline constexpr int64_t kReadSlack = 512;
 // At least `bytes`, aligned to a cache line, and followed by kReadSlack readable bytes. It may be
 // freed on any thread, at any time. Throws OutOfMemory.
 HostMemory allocate(int64_t bytes);
+// The same for a CPU tensor, which does not count as the device's memory.
+HostMemory allocate_for_host(int64_t bytes);
+
+// Counts memory from elsewhere as the device's, for as long as the result is held.
+HostMemory counted(HostMemory memory, int64_t bytes);
+int64_t allocated_bytes();
+int64_t peak_allocated_bytes();
+void reset_peak_allocated_bytes();
+// It is told of each change, on the thread that makes it. `bytes` is negative for a release.
+using AllocationListener = void (*)(void* memory, int64_t bytes, int64_t total);
+void set_allocation_listener(AllocationListener listener);
 
 // Memory from elsewhere, copied only if reading past its end could cross into another page.
 HostMemory with_read_slack(HostMemory memory, int64_t bytes);

@@ -159,7 +159,8 @@ def test_inference_holds_its_weights_once_and_can_give_them_back():
         from pathlib import Path
 
         def peak_mib():
-            return int(re.findall(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[0]) >> 10
+            status = Path("/proc/self/status").read_text()
+            return int(re.findall(r"VmHWM:\\s*(\\d+)", status)[0]) >> 10
 
         def weight(index):
             return torch.randn(1000, 1000, generator=torch.Generator().manual_seed(index)) / 32

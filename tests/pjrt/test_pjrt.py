@@ -75,6 +75,15 @@ def test_a_slice_of_the_devices_tests_passes(plugin):
     )
 
 
+def test_loops_are_the_plugins_own(plugin):
+    assert_tests_pass("compile/test_loops.py")
+
+
+def test_spmd_runs_on_four_devices(plugin, monkeypatch):
+    monkeypatch.setenv("XLA_USE_SPMD", "1")
+    assert_tests_pass("compat/test_spmd.py")
+
+
 @pytest.mark.slow
 def test_the_devices_tests_pass(plugin):
     assert_tests_pass(

@@ -10,6 +10,7 @@
 #include "bridge/capture/pending_graph.h"
 #include "bridge/device/generator.h"
 #include "bridge/dispatch/global_state.h"
+#include "lazy/loop.h"
 #include "lazy/mode.h"
 #include "lazy/trace/subtrace.h"
 #include "support/lru_cache.h"
@@ -172,8 +173,7 @@ at::Tensor CapturedFunction::make(const Output& output, const Tensors& inputs,
   return tensor;
 }
 
-std::optional<CapturedFunction::Tensors> CapturedFunction::replay(const Tensors& inputs) const {
-  const Charge charge(Activity::Recording);
+std::vector<lazy::Location> CapturedFunction::locate_arguments(const Tensors& inputs) const {
   std::vector<lazy::Location> locations;
   locations.reserve(spec_->tensors.size());
   const auto add = [&](const at::Tensor& tensor) {
@@ -181,6 +181,31 @@ std::optional<CapturedFunction::Tensors> CapturedFunction::replay(const Tensors&
   };
   for (const int index : used_inputs_) add(inputs.at(index));
   std::ranges::for_each(constants_, add);
+  return locations;
+}
+
+bool CapturedFunction::is_repeatable() const { return lazy::is_repeatable(*spec_->subtrace); }
+
+void CapturedFunction::repeat(const Tensors& inputs) const {
+  const Charge charge(Activity::Recording);
+  invariant(outputs_.empty() && !used_inputs_.empty() && used_inputs_[0] == 0,
+            "the body of a loop has results, or does not set its predicate");
+  std::vector<lazy::Footprint> tensors = spec_->tensors;
+  // With their own types, they need no conversion on a plugin.
+  for (size_t index = 0; index < used_inputs_.size(); ++index) {
+    lazy::Footprint typed = Geometry::of(inputs.at(used_inputs_[index])).footprint();
+    typed.read = true;
+    typed.written = tensors[index].written;
+    if (typed.window.is_contiguous()) tensors[index] = std::move(typed);
+  }
+  const lazy::Trace& body = *spec_->subtrace;
+  lazy::record(lazy::loop_spec(body, std::move(tensors)), locate_arguments(inputs), body.scalars,
+               /*can_fail=*/true);
+}
+
+std::optional<CapturedFunction::Tensors> CapturedFunction::replay(const Tensors& inputs) const {
+  const Charge charge(Activity::Recording);
+  std::vector<lazy::Location> locations = locate_arguments(inputs);
   if (index_check_->finds_bad_index(locations)) return std::nullopt;
 
   Tensors outputs;

@@ -23,6 +23,13 @@ class CapturedFunction {
   // If an index is out of range, it records nothing: the function itself must then be called.
   std::optional<Tensors> replay(const Tensors& inputs) const;
 
+  // Whether it draws no random numbers, and calls no operator that may have effects.
+  bool is_repeatable() const;
+
+  // Records a loop that calls the function for as long as its first input is true. The function
+  // must be repeatable, have no results, and set that input.
+  void repeat(const Tensors& inputs) const;
+
  private:
   struct Output {
     enum class Kind : uint8_t {
@@ -45,6 +52,7 @@ class CapturedFunction {
   std::vector<lazy::Version> describe_outputs(const Tensors& outputs, const Tensors& placeholders);
   void make_spec(std::span<const lazy::CallRef> calls, std::vector<lazy::Version> arguments,
                  std::span<const lazy::Version> results);
+  std::vector<lazy::Location> locate_arguments(const Tensors& inputs) const;
   static at::Tensor make(const Output& output, const Tensors& inputs, const Tensors& outputs);
 
   std::shared_ptr<const lazy::CallSpec>

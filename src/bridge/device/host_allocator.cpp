@@ -16,7 +16,7 @@ class CachingHostAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes < kMinCachedBytes) return c10::GetCPUAllocator()->allocate(bytes);
     try {
-      auto* const memory = new HostMemory(quickmatch::allocate(static_cast<int64_t>(bytes)));
+      auto* const memory = new HostMemory(allocate_for_host(static_cast<int64_t>(bytes)));
       return {memory->get(), memory,
               [](void* context) { delete static_cast<HostMemory*>(context); }, c10::kCPU};
     } catch (const OutOfMemory& error) {

@@ -37,23 +37,6 @@ lazy::Location locate_storage(const c10::StorageImpl& impl) {
   return {storage, static_cast<int64_t>(address - storage->token)};
 }
 
-void grow_storage(const at::Tensor& tensor, int64_t bytes) {
-  const c10::Storage& storage = tensor.storage();
-  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  const at::Tensor grown = at::empty({bytes}, tensor.options().dtype(at::kByte));
-  if (storage.nbytes() > 0) {
-    const int64_t size = tensor.element_size();
-    const auto old_bytes = static_cast<int64_t>(storage.nbytes());
-    const Geometry old = old_bytes % size == 0
-                             ? Geometry{tensor.scalar_type(), {old_bytes / size}, {1}}
-                             : Geometry{at::kByte, {old_bytes}, {1}};
-    tensor_on(grown.storage(), c10::DispatchKey::XLA, old, 0)
-        .copy_(tensor_on(storage, c10::DispatchKey::XLA, old, 0));
-  }
-  storage.set_data_ptr_noswap(grown.storage().set_data_ptr({}));
-  storage.set_nbytes(bytes);
-}
-
 }  // namespace
 
 c10::Allocator* device_allocator() {
@@ -117,6 +100,20 @@ void copy_lazy_bits(const at::Tensor& from, const at::Tensor& to) {
   to._set_neg(from.is_neg());
 }
 
+void resize_storage(const c10::Storage& storage, int64_t bytes, at::ScalarType type) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const at::Tensor resized = at::empty({bytes}, at::dtype(at::kByte).device(device()));
+  if (const int64_t kept = std::min(bytes, static_cast<int64_t>(storage.nbytes())); kept > 0) {
+    const auto size = static_cast<int64_t>(c10::elementSize(type));
+    const Geometry old =
+        kept % size == 0 ? Geometry{type, {kept / size}, {1}} : Geometry{at::kByte, {kept}, {1}};
+    tensor_on(resized.storage(), c10::DispatchKey::XLA, old, 0)
+        .copy_(tensor_on(storage, c10::DispatchKey::XLA, old, 0));
+  }
+  storage.set_data_ptr_noswap(resized.storage().set_data_ptr({}));
+  storage.set_nbytes(bytes);
+}
+
 void resize_to(const at::Tensor& tensor, at::IntArrayRef sizes, at::OptionalIntArrayRef strides) {
   at::detail::check_size_nonnegative(sizes);
   const size_t size = tensor.element_size();
@@ -124,7 +121,7 @@ void resize_to(const at::Tensor& tensor, at::IntArrayRef sizes, at::OptionalIntA
   const size_t bytes = strides ? at::detail::computeStorageNbytes(sizes, *strides, size, offset)
                                : at::detail::computeStorageNbytesContiguous(sizes, size, offset);
   if (c10::multiply_integers(sizes) > 0 && bytes > tensor.storage().nbytes()) {
-    grow_storage(tensor, static_cast<int64_t>(bytes));
+    resize_storage(tensor.storage(), static_cast<int64_t>(bytes), tensor.scalar_type());
   }
   if (strides) {
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, *strides);

@@ -33,6 +33,8 @@ std::optional<std::pair<lazy::Storage*, lazy::Part>> as_small_part(const at::Ten
 // Copies the flags that mark a view as conjugated or negated.
 void copy_lazy_bits(const at::Tensor& from, const at::Tensor& to);
 
+// Keeps the contents that fit, which are copied as `type`.
+void resize_storage(const c10::Storage& storage, int64_t bytes, at::ScalarType type);
 // Gives `tensor` these sizes and strides, and grows its storage to fit.
 void resize_to(const at::Tensor& tensor, at::IntArrayRef sizes, at::OptionalIntArrayRef strides);
 

@@ -7,6 +7,7 @@
 
 #include "backend/metrics.h"
 #include "bridge/device/backend_selection.h"
+#include "lazy/mirror.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -70,6 +71,24 @@ at::Tensor host_view(const at::Tensor& tensor) {
                             : host_tensor(nullptr, geometry);
 }
 
+at::Tensor host_alias(const at::Tensor& tensor) {
+  const Geometry geometry = Geometry::of(tensor);
+  lazy::Storage* const storage = locate(tensor, span_bytes(geometry)).storage;
+  if (storage == nullptr) return host_view(tensor);
+  lazy::contents(*storage);
+  // As in eager. A resize would replace the storage that the mirror belongs to.
+  tensor.storage().unsafeGetStorageImpl()->set_resizable(false);
+  const auto release = [kept = tensor.storage(), storage](void* /*bytes*/) {
+    try {
+      lazy::release_mirror(*storage);
+    } catch (const std::exception& error) {
+      TORCH_WARN("the last writes to a NumPy array did not reach its tensor: ", error.what());
+    }
+  };
+  return host_view(tensor,
+                   storage_on({lazy::acquire_mirror(*storage).get(), release}, storage->bytes));
+}
+
 HostMemory take_memory(at::Tensor tensor, const Geometry& geometry) {
   const bool is_private = tensor.use_count() == 1 && tensor.storage().use_count() == 1 &&
                           tensor.storage().resizable() &&
@@ -80,7 +99,7 @@ HostMemory take_memory(at::Tensor tensor, const Geometry& geometry) {
   }
   const auto owner = std::make_shared<c10::DataPtr>(
       tensor.storage().unsafeGetStorageImpl()->set_data_ptr({nullptr, c10::kCPU}));
-  return {owner, owner->get()};
+  return counted({owner, owner->get()}, span_bytes(geometry));
 }
 
 at::Tensor adopt(at::Tensor tensor) {

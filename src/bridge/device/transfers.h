@@ -18,6 +18,9 @@ c10::Storage host_storage(lazy::Storage& storage);
 at::Tensor host_view(const at::Tensor& tensor, c10::Storage storage);
 at::Tensor host_view(const at::Tensor& tensor);
 
+// A CPU tensor that aliases `tensor`: each sees what is written to the other.
+at::Tensor host_alias(const at::Tensor& tensor);
+
 // `tensor`'s elements laid out as `geometry`. This takes over its memory if nothing else refers to
 // it, and otherwise copies.
 HostMemory take_memory(at::Tensor tensor, const Geometry& geometry);

@@ -33,8 +33,11 @@ bool note_shape(const Operator& op, const at::Tensor& tensor) {
       hash = mix(hash, dim == varied ? -1 : tensor.size(dim));
     Family& family = families[hash >> 56];
     // Most shapes are met once, and must not push out a family that is in use.
-    if (family.hash != hash && (family.changes -= kPatience / 4) > 0) continue;
-    if (family.hash != hash) family = {hash};
+    if (family.hash != hash) {
+      family.changes -= kPatience / 4;
+      if (family.changes > 0) continue;
+      family = {hash};
+    }
     if (std::exchange(family.last_size, tensor.size(varied)) == tensor.size(varied)) continue;
     family.changes = std::min(family.changes + 1, 2 * kPatience);
     keeps_changing |= family.changes > kPatience;

@@ -294,6 +294,27 @@ void Communicator::run(const CollectiveSpec& spec, const void* operand, Seconds 
   if (progress.error) std::rethrow_exception(progress.error);
 }
 
+void Communicator::start(const CollectiveSpec& spec, const void* operand, Seconds timeout,
+                         GlooProgress& progress) {
+  progress.is_start = true;
+  run(spec, operand, timeout, progress);
+}
+
+void Communicator::wait(const CollectiveSpec& spec, const void* ticket, Seconds timeout,
+                        GlooProgress& progress) {
+  if (auto started = in_flight_.extract(*static_cast<const int64_t*>(ticket)))
+    progress.transfer = std::move(started.mapped());
+  finish(spec, timeout, progress);
+  if (progress.error) std::rethrow_exception(progress.error);
+}
+
+HostMemory Communicator::issue_ticket(std::shared_ptr<Transfer> transfer) {
+  HostMemory ticket = allocate(sizeof(int64_t));
+  *static_cast<int64_t*>(ticket.get()) = ++tickets_;
+  in_flight_[tickets_] = std::move(transfer);
+  return ticket;
+}
+
 void Communicator::abort(const CollectiveSpec& spec, const std::exception_ptr& cause,
                          Seconds timeout, GlooProgress& progress) {
   if (progress.result || progress.error) return;
@@ -321,21 +342,25 @@ void Communicator::finish(const CollectiveSpec& spec, Seconds timeout, GlooProgr
     } else if (spec.kind == CollectiveSpec::Kind::Receive) {
       receive_message(spec, transfer, waiter);
     } else {
-      take_turn(spec, transfer, waiter);
+      begin_turn(spec, transfer, waiter);
+      if (!progress.is_start) end_turn(spec, transfer, waiter);
     }
-    progress.result = transfer.result.memory;
+    progress.result = progress.is_start ? issue_ticket(progress.transfer) : transfer.result.memory;
   } catch (const c10::Error&) {
     progress.error = std::current_exception();
   }
   progress.transfer.reset();
 }
 
-void Communicator::take_turn(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter) {
+void Communicator::begin_turn(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter) {
   if (!transfer.header_exchange) waiter.blaming(ranks_, [&] { exchange_headers(transfer); });
   waiter.until_end_of(*transfer.header_exchange, ranks_);
   if (const std::exception_ptr error = disagreement(transfer)) std::rethrow_exception(error);
 
   if (!transfer.data) waiter.blaming(ranks_, [&] { send(spec, transfer); });
+}
+
+void Communicator::end_turn(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter) {
   waiter.until_end_of(*transfer.data, ranks_);
   if (spec.kind == CollectiveSpec::Kind::Exchange && spec.reduction != Reduction::None) {
     reduce_rows(transfer.incoming.as(spec.type).view({size(), spec.result_count()}), spec.reduction,

@@ -4,11 +4,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 
 #include "bridge/distributed/health_monitor.h"
 #include "bridge/distributed/mailbox.h"
-#include "lazy/collective.h"
+#include "lazy/distributed/collective.h"
 
 namespace c10d {
 class Backend;
@@ -46,6 +47,7 @@ struct GlooProgress : lazy::CollectiveProgress {
   std::shared_ptr<Transfer> transfer;  // once it has started
   HostMemory result;                   // once it has succeeded
   std::exception_ptr error;            // once it has failed
+  bool is_start = false;               // it does not wait for the data
 };
 
 // Every collective starts with an exchange of headers, in which each rank says what it is about to
@@ -70,6 +72,13 @@ class Communicator {
   void abort(const CollectiveSpec& spec, const std::exception_ptr& cause, Seconds timeout,
              GlooProgress& progress);
 
+  // `run` in two halves. The first ends once the ranks agree and the data is on its way, and its
+  // result is a ticket of eight bytes for the second.
+  void start(const CollectiveSpec& spec, const void* operand, Seconds timeout,
+             GlooProgress& progress);
+  void wait(const CollectiveSpec& spec, const void* ticket, Seconds timeout,
+            GlooProgress& progress);
+
   // Closes the communicators once their other ranks are done too, because closing a socket drops
   // what it has not yet sent.
   static void leave(HealthMonitor& monitor, const std::vector<Communicator*>& all);
@@ -78,7 +87,9 @@ class Communicator {
   class Waiter;
 
   void finish(const CollectiveSpec& spec, Seconds timeout, GlooProgress& progress);
-  void take_turn(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter);
+  void begin_turn(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter);
+  void end_turn(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter);
+  HostMemory issue_ticket(std::shared_ptr<Transfer> transfer);
   void send_message(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter);
   void receive_message(const CollectiveSpec& spec, Transfer& transfer, Waiter& waiter);
   void exchange_headers(Transfer& transfer);
@@ -94,6 +105,8 @@ class Communicator {
   // Owned. It is leaked if the job has failed, because its destructor waits for its work.
   c10d::Backend* gloo_ = nullptr;
   std::optional<Mailbox> mailbox_;
+  std::map<int64_t, std::shared_ptr<Transfer>> in_flight_;  // by ticket
+  int64_t tickets_ = 0;
 };
 
 }  // namespace quickmatch::bridge

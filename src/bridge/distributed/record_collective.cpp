@@ -16,11 +16,15 @@ namespace quickmatch::bridge {
 namespace {
 
 constexpr size_t kMaxCallSpecs = 4096;
+// A smaller collective is over too soon to repay a cut in the graph.
+constexpr int64_t kMinOverlappedBytes = int64_t{1} << 20;
+
+enum class Phase : uint8_t { Whole, Start, Wait };
 
 class GlooCollective final : public lazy::Collective {
  public:
-  GlooCollective(Communicator& communicator, CollectiveSpec spec)
-      : communicator_(communicator), spec_(std::move(spec)) {}
+  GlooCollective(Communicator& communicator, CollectiveSpec spec, Phase phase)
+      : communicator_(communicator), spec_(std::move(spec)), phase_(phase) {}
 
   std::shared_ptr<lazy::CollectiveProgress> new_progress() const override {
     return std::make_shared<GlooProgress>();
@@ -29,18 +33,21 @@ class GlooCollective final : public lazy::Collective {
   HostMemory run(const void* operand, double timeout,
                  lazy::CollectiveProgress& progress) const override {
     auto& own = static_cast<GlooProgress&>(progress);
-    communicator_.run(spec_, operand, Seconds(timeout), own);
+    constexpr std::array kSteps{&Communicator::run, &Communicator::start, &Communicator::wait};
+    (communicator_.*kSteps[static_cast<int>(phase_)])(spec_, operand, Seconds(timeout), own);
     return own.result;
   }
 
   void abort(const std::exception_ptr& cause, double timeout,
              lazy::CollectiveProgress& progress) const override {
+    if (phase_ == Phase::Wait) return;  // only its start concerns the other ranks
     communicator_.abort(spec_, cause, Seconds(timeout), static_cast<GlooProgress&>(progress));
   }
 
  private:
   Communicator& communicator_;
   const CollectiveSpec spec_;
+  const Phase phase_;
 };
 
 // Null until the first collective, and never destroyed.
@@ -85,20 +92,25 @@ void start_collectives() {
 // A graph hits the executable cache only if its calls have the same CallSpecs as before.
 std::shared_ptr<const lazy::CallSpec> call_spec_for(Communicator& communicator,
                                                     const std::string& name,
-                                                    const CollectiveSpec& spec) {
+                                                    const CollectiveSpec& spec, Phase phase) {
   static auto* const names = new std::set<std::string>;
   static auto* const cache =
       new LruCache<std::string, std::shared_ptr<const lazy::CallSpec>>({.entries = kMaxCallSpecs});
   const std::string key =
       join_text(&communicator, spec.description, spec.count, at::IntArrayRef(spec.starts),
                 at::IntArrayRef(spec.sends), at::IntArrayRef(spec.receives), spec.root, ' ', name,
-                spec.channel);
+                spec.channel, static_cast<int>(phase));
   const std::scoped_lock lock(lazy::engine_mutex());
   if (const auto* const known = cache->find(key)) return *known;
-  lazy::CallSpec call = lazy::collective_spec(
-      std::make_shared<GlooCollective>(communicator, spec), flat(spec.type, spec.count).footprint(),
-      flat(spec.result_type(), spec.result_count()).footprint());
-  call.name = *names->insert("collective::" + name).first;
+  const Geometry ticket = flat(at::kLong, 1);
+  const Geometry operand = phase == Phase::Wait ? ticket : flat(spec.type, spec.count);
+  const Geometry result =
+      phase == Phase::Start ? ticket : flat(spec.result_type(), spec.result_count());
+  lazy::CallSpec call =
+      lazy::collective_spec(std::make_shared<GlooCollective>(communicator, spec, phase),
+                            operand.footprint(), result.footprint());
+  call.is_wait = phase == Phase::Wait;
+  call.name = *names->insert("collective::" + name + (call.is_wait ? "_wait" : "")).first;
   call.hash = hash_bytes(spec.description);
   return cache->insert(key, std::make_shared<const lazy::CallSpec>(std::move(call)));
 }
@@ -124,17 +136,26 @@ at::Tensor record_collective(Communicator& communicator, const std::string& name
   spec.type = operand.scalar_type();
   spec.count = operand.numel();
   if (spec.kind == CollectiveSpec::Kind::Exchange) check_parts(spec, communicator.size());
-  const std::shared_ptr<const lazy::CallSpec> call = call_spec_for(communicator, name, spec);
-  const lazy::Location source = locate(operand, call->tensors[0].bytes);
+  const lazy::Location source = locate(operand, static_cast<int64_t>(operand.nbytes()));
   TORCH_CHECK(
       !lazy::is_capturing() && (source.storage == nullptr || !lazy::is_symbolic(*source.storage)),
       name, " needs values, and its tensor depends on a placeholder");
   if (collective_order == nullptr) start_collectives();
 
-  const int64_t bytes = call->tensors[1].bytes;
-  at::Tensor result = blank_tensor(flat(spec.result_type(), spec.result_count()), bytes);
+  const Geometry geometry = flat(spec.result_type(), spec.result_count());
+  const int64_t bytes = span_bytes(geometry);
+  at::Tensor result = blank_tensor(geometry, bytes);
   ++counter("xla::" + name);
-  collective_order.load()->record(call, source, locate(result, bytes), timeout.count());
+  const auto call = [&](Phase phase) { return call_spec_for(communicator, name, spec, phase); };
+  lazy::CollectiveOrder& order = *collective_order;
+  if (bytes < kMinOverlappedBytes || spec.kind == CollectiveSpec::Kind::Receive) {
+    order.record(call(Phase::Whole), source, locate(result, bytes), timeout.count());
+    return result;
+  }
+  const lazy::OwnedStorage ticket = lazy::new_storage(sizeof(int64_t));
+  order.record(call(Phase::Start), source, {ticket.get()}, timeout.count());
+  lazy::CollectiveOrder::record_wait(call(Phase::Wait), {ticket.get()}, locate(result, bytes),
+                                     timeout.count());
   return result;
 }
 

@@ -15,6 +15,7 @@ void bind_backend(pybind11::module_& module) {
   module.def("device_type", device_type);
   module.def("check_device_type", [](std::string_view name) { pjrt::parse_device_type(name); });
   module.def("local_device_count", [] { return selection().local_device_count(); });
+  module.def("uses_spmd", [] { return selection().uses_spmd(); });
   module.def("backend_is_started", backend_is_started);
   module.def("backend_description",
              torch::wrap_pybind_function([] { return backend_description(); }));

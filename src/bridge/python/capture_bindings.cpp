@@ -39,9 +39,13 @@ void bind_capture(py::module_& module) {
       .def(py::init<const Tensors&, const std::function<Tensors(const Tensors&)>&>())
       .def_static("key",
                   [](const Tensors& inputs) { return py::bytes(CapturedFunction::key(inputs)); })
+      .def("is_repeatable", &CapturedFunction::is_repeatable)
       .def("replay",
            wrap_pybind_function([](const CapturedFunction& recording, const Tensors& inputs) {
              return recording.replay(inputs);
+           }))
+      .def("repeat", wrap_pybind_function([](const CapturedFunction& body, const Tensors& inputs) {
+             body.repeat(inputs);
            }));
   module.def("borrow", wrap_pybind_function(borrow));
   module.def("watch_for_writes", wrap_pybind_function(watch_for_writes));

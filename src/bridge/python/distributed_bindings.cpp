@@ -6,7 +6,9 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "bridge/device/geometry.h"
 #include "bridge/distributed/record_collective.h"
+#include "bridge/distributed/sharding.h"
 #include "bridge/python/bindings.h"
 #include "lazy/embedder.h"
 #include "lazy/engine_lock.h"
@@ -101,6 +103,16 @@ void leave(HealthMonitor& monitor, const std::vector<Communicator*>& communicato
   }
 }
 
+void shard_over(const at::Tensor& tensor, const Counts& tiles, const Counts& devices) {
+  shard(tensor, {to_dims(tiles), to_dims(devices)});
+}
+
+std::tuple<Counts, Counts, Counts> placement_as_lists(const at::Tensor& tensor) {
+  const auto list = [](DimsRef numbers) { return Counts(numbers.begin(), numbers.end()); };
+  const auto [sharding, bytes] = placement_of(tensor);
+  return {list(sharding.tiles), list(sharding.devices), list(bytes)};
+}
+
 }  // namespace
 
 void bind_distributed(py::module_& module) {
@@ -117,6 +129,9 @@ void bind_distributed(py::module_& module) {
       .def("message", wrap_pybind_function(message))
       .def("exchange", wrap_pybind_function(exchange));
   module.def("run_pending_collectives", wrap_pybind_function(run_pending_collectives));
+  module.def("spmd_device_count", wrap_pybind_function(spmd_device_count));
+  module.def("shard", wrap_pybind_function(shard_over));
+  module.def("placement_of", wrap_pybind_function(placement_as_lists));
   module.def("leave", wrap_pybind_function(leave));
 }
 

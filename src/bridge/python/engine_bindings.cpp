@@ -11,8 +11,8 @@
 #include "lazy/executable_cache.h"
 #include "lazy/flush_policy.h"
 #include "lazy/mode.h"
+#include "lazy/pending_calls.h"
 #include "lazy/storage_registry.h"
-#include "support/memory_limit.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -61,12 +61,12 @@ void bind_engine(py::module_& module) {
   module.def("flush_policy", lazy::flush_policy);
   module.def("set_default_flush_policy", lazy::set_default_flush_policy);
   module.def("set_thread_flush_policy", lazy::set_thread_flush_policy);
+  module.def("pending_call_count", lazy::pending_call_count);
   module.def("take_digest", lazy::take_digest);
 
   module.def("random_state", random_state);
   module.def("set_random_state", set_random_state);
-  module.def("bytes_in_use", lazy::bytes_in_use);
-  module.def("memory_limit", memory_limit);
+  module.def("compute_unread_results", lazy::compute_unread_results);
   module.def("cached_executables", lazy::cached_executables);
   module.def("counters", counters);
   module.def("metrics", metric_data);

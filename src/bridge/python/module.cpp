@@ -58,6 +58,8 @@ void define(pybind11::module_& module) {
   bind_distributed(module);
   bind_capture(module);
   bind_engine(module);
+  bind_memory(module);
+  bind_mode(module);
   bind_observer(module);
   bind_backend(module);
   bind_text(module);

@@ -9,6 +9,9 @@
 #include "bridge/python/bindings.h"
 #include "ir/builder.h"
 #include "pjrt/text.h"
+#include "pjrt/text/dynamic_shapes.h"
+#include "pjrt/text/loops.h"
+#include "pjrt/text/writers.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -43,14 +46,14 @@ bool return_checks(Graph& graph) {
 
 // The module; for each of its parameters, an index into `inputs` or else the value that it has;
 // and whether its last result is that of its checks.
-auto export_graph(const Tensors& outputs, const Tensors& inputs) {
+auto export_graph(const Tensors& outputs, const Tensors& inputs, bool is_sample) {
   PendingGraph pending = pending_graph(outputs, inputs);
-  const Graph& graph = pending.graph;
+  const Graph& graph = pending.graph = pjrt::close_loops(pending.graph);
   std::vector<std::variant<int, at::Tensor>> parameters(pending.parameters.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    TORCH_CHECK(node.op != Op::Call, "cannot export ", graph.host_call(node.ints[0])->name,
-                ": it runs on the host, and has no StableHLO");
+    TORCH_CHECK(node.op != Op::Call || pjrt::loop_body(graph, node) != nullptr, "cannot export ",
+                graph.host_call(node.ints[0])->name, ": it runs on the host, and has no StableHLO");
     TORCH_CHECK(node.op != Op::RandomBits,
                 "cannot export a model that draws random numbers, since every call would get the "
                 "same ones. Call eval() to turn dropout off, or pass the noise as an input");
@@ -67,7 +70,8 @@ auto export_graph(const Tensors& outputs, const Tensors& inputs) {
   }
   const bool has_checks = return_checks(pending.graph);
   return std::tuple(
-      pjrt::module_text(std::move(pending.graph), pending.scalars, pjrt::Dialect::StableHlo),
+      pjrt::to_function(std::move(pending.graph), pending.scalars, pjrt::Dialect::StableHlo,
+                        is_sample ? pjrt::Shapes::Sample : pjrt::Shapes::Fixed),
       parameters, has_checks);
 }
 
@@ -78,6 +82,11 @@ void bind_text(pybind11::module_& module) {
   module.def("hlo_text", wrap_pybind_function(text_of<pjrt::Dialect::Hlo>));
   module.def("stablehlo_text", wrap_pybind_function(text_of<pjrt::Dialect::StableHlo>));
   module.def("cuda_text", wrap_pybind_function(text_of<pjrt::Dialect::Cuda>));
+  pybind11::class_<pjrt::Function>(module, "Function")
+      .def("stablehlo", [](const pjrt::Function& main) { return pjrt::write_stablehlo(main); });
+  module.def("dynamic_stablehlo", [](const std::vector<pjrt::Function>& samples) {
+    return pjrt::write_dynamic_stablehlo(samples);
+  });
   module.def("export_graph", wrap_pybind_function(export_graph));
 }
 

@@ -3,19 +3,51 @@
 #include <ATen/record_function.h>
 #include <pybind11/pybind11.h>
 
+#include <thread>
+
 #include "bridge/device/backend_selection.h"
 #include "bridge/python/source_lines.h"
+#include "lazy/trace/profiler_ranges.h"
 #include "support/main_thread.h"
 
 namespace quickmatch::bridge {
 namespace {
 
 struct RecordedRange final : lazy::ProfilerRange {
-  at::RecordFunction function{at::RecordScope::FUNCTION};
+  explicit RecordedRange(at::RecordScope scope) : function(scope) {}
+  at::RecordFunction function;
 };
+
+bool has_profiler() {
+  return at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
+}
+
+struct EnteredRange final : at::ObserverContext {
+  explicit EnteredRange(const char* name) : outer(lazy::enter_range(name)) {}
+  uint16_t outer;
+  std::thread::id thread = std::this_thread::get_id();
+};
+
+// Tells the engine of each `record_function` block, but not of the profiler's own steps.
+void follow_users_ranges() {
+  const auto enter = [](const at::RecordFunction& range) -> std::unique_ptr<at::ObserverContext> {
+    if (!has_profiler() || std::string_view(range.name()).starts_with("ProfilerStep#"))
+      return nullptr;
+    return std::make_unique<EnteredRange>(range.name());
+  };
+  const auto leave = [](const at::RecordFunction& /*range*/, at::ObserverContext* context) {
+    const auto* const entered = static_cast<const EnteredRange*>(context);
+    if (entered != nullptr && entered->thread == std::this_thread::get_id())
+      lazy::leave_range(entered->outer);
+  };
+  at::addGlobalCallback(
+      at::RecordFunctionCallback(enter, leave).scopes({at::RecordScope::USER_SCOPE}));
+}
 
 class TorchEmbedder final : public lazy::Embedder {
  public:
+  TorchEmbedder() { follow_users_ranges(); }
+
   Backend& backend() override { return bridge::backend(); }
 
   void* release_interpreter() override {
@@ -47,11 +79,13 @@ class TorchEmbedder final : public lazy::Embedder {
     return source_lines().describe(site);
   }
 
-  bool is_profiling() override { return at::hasCallbacks(); }
+  bool is_profiling() override { return has_profiler(); }
 
-  std::unique_ptr<lazy::ProfilerRange> open_range(
-      const std::function<std::string()>& name) override {
-    auto range = std::make_unique<RecordedRange>();
+  std::unique_ptr<lazy::ProfilerRange> open_range(const std::function<std::string()>& name,
+                                                  bool is_users) override {
+    if (!has_profiler()) return nullptr;
+    auto range = std::make_unique<RecordedRange>(is_users ? at::RecordScope::USER_SCOPE
+                                                          : at::RecordScope::FUNCTION);
     if (!range->function.isActive()) return nullptr;
     range->function.before(name());
     return range;

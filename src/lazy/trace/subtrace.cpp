@@ -25,9 +25,10 @@ void expand(const TracedCall& outer, Trace& trace, std::vector<int32_t>& parents
   }
   for (const TracedCall& call : inner.calls) {
     const bool follows_outer_barrier = outer.follows_barrier && &call == inner.calls.data();
-    trace.calls.push_back(
-        {call.spec, first_ref + call.first_ref, outer.first_scalar + call.first_scalar,
-         call.site >= 0 ? call.site : outer.site, call.follows_barrier || follows_outer_barrier});
+    trace.calls.push_back({call.spec, first_ref + call.first_ref,
+                           outer.first_scalar + call.first_scalar,
+                           call.site >= 0 ? call.site : outer.site,
+                           call.follows_barrier || follows_outer_barrier, outer.range});
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "ir/builder.h"
 #include "lazy/trace/moving_window.h"
+#include "lazy/trace/symbolic_values.h"
 
 namespace quickmatch::lazy {
 namespace {
@@ -94,6 +95,25 @@ Value overwritten(Value contents, const Footprint& footprint, const MovingWindow
   return window.written(all, retyped(part, all.dtype()));
 }
 
+// As HostCall::loop_body, or null if a call in it needs the host.
+std::shared_ptr<const Graph> loop_body_of(const CallSpec& loop) {
+  Trace body = *loop.loop_body;
+  std::vector<Usage> usage = usage_of(body, body.calls);
+  for (size_t slot = 0; slot < loop.tensors.size(); ++slot) {
+    body.slots[slot].buffer = std::make_shared<Placeholder>(loop.tensors[slot]);
+    usage[slot].begin = 0;
+    usage[slot].end = body.slots[slot].bytes;
+    usage[slot].donated = usage[slot].written;
+  }
+  TraceGraph lowered = to_graph(body, body.calls, usage, Route::Lowered);
+  for (NodeId id = 0; id < lowered.graph.size(); ++id) {
+    Node& node = lowered.graph[id];
+    if (node.op == Op::Call && !lowered.graph.host_call(node.ints[0])->loop_body) return nullptr;
+    if (node.op == Op::Parameter) node.ints = {lowered.inputs[node.ints[0]].slot, 0};
+  }
+  return std::make_shared<const Graph>(std::move(lowered.graph));
+}
+
 class Builder {
  public:
   Builder(const Trace& trace, std::span<const Usage> usage, std::span<const int32_t> moving)
@@ -111,7 +131,7 @@ class Builder {
       if (uses_body(spec, route)) {
         inline_body(call);
       } else {
-        call_fallback(call);
+        call_fallback(call, route);
       }
     }
     graph().numerics.allows_tf32 = allows_tf32.value_or(false);
@@ -168,7 +188,7 @@ class Builder {
     const auto [slot, offset] = trace_.refs[index];
     const int64_t size = size_of(footprint.dtype);
     const Value bytes = scalar(graph(), std::ssize(trace_.scalars) + ordinal, DType::I64);
-    const MovingWindow window(
+    MovingWindow window(
         whole_span ? run_of(offset / size, footprint.bytes / size) : moved(footprint, offset),
         trace_.slots[slot].bytes / size, bytes / size);
     int64_t& multiple = result_.offset_multiples[ordinal];
@@ -236,12 +256,15 @@ class Builder {
   }
 
   // The kernel sees each tensor with its real strides, so it behaves exactly as in eager.
-  void call_fallback(const TracedCall& call) {
+  void call_fallback(const TracedCall& call, Route route) {
     const CallSpec& spec = *call.spec;
     auto host = std::make_shared<HostCall>();
     host->name = spec.name;
     host->has_effects = true;  // it may raise
     host->runs_once = spec.runs_once;
+    host->first_scalar = call.first_scalar;
+    if (spec.loop_body && (route == Route::Lowered || route == Route::Fastest))
+      host->loop_body = loop_body_of(spec);
     host->run = [spec = call.spec, first = call.first_scalar, position = graph().current_origin](
                     auto operands, auto scalars, auto results) {
       try {

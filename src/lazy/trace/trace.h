@@ -72,8 +72,11 @@ struct CallSpec {
   // A captured function has neither of those, and stands for this trace. Slot i there is the bytes
   // of tensor i, the other slots are temporaries, and the scalars are the call's.
   std::shared_ptr<const Trace> subtrace;
+  // A loop's fallback repeats this trace, whose slots and scalars are as a subtrace's. See loop.h.
+  std::shared_ptr<const Trace> loop_body;
   bool has_barrier = false;                      // among the calls of the subtrace
   std::shared_ptr<const Collective> collective;  // set if other ranks make this call too
+  bool is_wait = false;  // for the data of a collective that an earlier call has started
 
   // Set once it has served a call whose shapes keep changing. Caches then keep it only briefly.
   mutable bool transient = false;
@@ -102,6 +105,7 @@ struct TracedCall {
   int32_t first_scalar = 0;
   int32_t site = -1;             // the user's source line, if it can fail or there is an observer
   bool follows_barrier = false;  // so it is compiled apart from the calls before it
+  uint16_t range = 0;            // the user's range in a profile, as profiler_ranges.h numbers them
 };
 using Calls = std::span<const TracedCall>;
 
@@ -111,7 +115,7 @@ struct Trace {
   std::vector<TensorRef> refs;
   std::vector<int64_t> scalars;
   std::vector<std::shared_ptr<CollectiveProgress>>
-      progress;  // one for each collective, until a run ends
+      progress;  // one for each collective, until it has taken effect
 
   void append(std::shared_ptr<const CallSpec> spec, Span<TensorRef> own_refs,
               std::span<const int64_t> own_scalars = {}, int32_t site = -1) {
@@ -119,6 +123,14 @@ struct Trace {
                      static_cast<int32_t>(scalars.size()), site});
     refs.insert(refs.end(), own_refs.begin(), own_refs.end());
     scalars.insert(scalars.end(), own_scalars.begin(), own_scalars.end());
+  }
+
+  // Appends the call at `position` of another trace, on these slots.
+  void append_copy(const Trace& source, size_t position, Span<TensorRef> own_refs) {
+    const TracedCall& call = source.calls[position];
+    append(call.spec, own_refs, source.scalars_of(position), call.site);
+    calls.back().follows_barrier = call.follows_barrier;
+    calls.back().range = call.range;
   }
 
   Span<TensorRef> refs_of(const TracedCall& call) const {

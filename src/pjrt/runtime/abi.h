@@ -122,6 +122,7 @@ using AddressableDevices = Ask<16, Client, Devices>;
 using DeviceId = Ask<23, Description, int>;
 using DeviceKind = Ask<26, Description, Text>;
 using DeviceDescription = Ask<29, Device, Description*>;
+using BufferBytes = Ask<64, Buffer, size_t>;
 using GetCompiled = Ask<51, Executable, Compiled*>;
 
 struct CreateClient {
@@ -167,6 +168,12 @@ struct MemoryStats {
   int64_t in_use;  // out, like the rest
   Figure peak, allocations, largest, limit;
   Figure others[6];
+};
+
+struct OptimizedProgram {
+  static constexpr int kIndex = 48;
+  Compiled* compiled;
+  Sized<Source>* program;  // its code is filled in, or only the code's size if that is null
 };
 
 struct Serialize {

@@ -22,7 +22,7 @@ HostMemory allocate_on_host(int64_t bytes) {
   void* const memory = operator new(bytes, kAlignment, std::nothrow);
   if (memory == nullptr)
     throw OutOfMemory(join_text("cannot allocate ", bytes, " bytes on the host"));
-  return {memory, [](void* dead) { operator delete(dead, kAlignment); }};
+  return counted({memory, [](void* dead) { operator delete(dead, kAlignment); }}, bytes);
 }
 
 void DeviceBuffer::require_within(int64_t offset, int64_t bytes) const {

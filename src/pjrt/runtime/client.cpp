@@ -13,8 +13,11 @@
 #include "backend/metrics.h"
 #include "backend/settings.h"
 #include "pjrt/runtime/compile_options.h"
-#include "pjrt/text/function.h"
+#include "pjrt/runtime/result_shardings.h"
+#include "pjrt/text/writers.h"
+#include "support/allocator.h"
 #include "support/errors.h"
+#include "support/lru_cache.h"
 
 namespace quickmatch::pjrt {
 namespace {
@@ -27,6 +30,8 @@ abi::Option option_of(const std::string& name, const ClientOption& value) {
   abi::Option option{.name = text_of(name), .count = 1};
   if (const auto* flag = std::get_if<bool>(&value)) {
     std::tie(option.kind, option.value) = std::pair(abi::Option::Bool, *flag ? 1 : 0);
+  } else if (const auto* integer = std::get_if<int64_t>(&value)) {
+    std::tie(option.kind, option.value) = std::pair(abi::Option::Integer, *integer);
   } else if (const auto* real = std::get_if<float>(&value)) {
     std::tie(option.kind, option.value) =
         std::pair(abi::Option::Float, std::bit_cast<uint32_t>(*real));
@@ -70,6 +75,37 @@ void dump(const std::string& stablehlo) {
   std::ofstream(directory / join_text("module-", getpid(), "-", count++, ".mlir")) << stablehlo;
 }
 
+// The part of an array that `sharding.devices[index]` holds, and the byte at which it starts.
+std::pair<Type, int64_t> tile_of(const Type& type, const Sharding& sharding, int64_t index) {
+  if (!sharding.is_split()) return {type, 0};
+  const Dims origin = sharding.tile_origin(type.shape, index / sharding.replicas());
+  Type box{type.dtype, sharding.tile_shape(type.shape)};
+  int64_t first = 0;
+  for (int dim = 0; dim < type.rank(); ++dim) {
+    box.shape[dim] = std::clamp<int64_t>(type.shape[dim] - origin[dim], 0, box.shape[dim]);
+    first = first * type.shape[dim] + origin[dim];
+  }
+  return {box, box.elements() > 0 ? first * size_of(type.dtype) : 0};
+}
+
+// A result keeps the sharding that was asked for it, or else that of the argument that it replaces.
+Partitioning partitioning_of(const Function& function, Span<Handle> arguments,
+                             Client::Updates updates, int devices) {
+  Partitioning partitioning{.devices = devices};
+  for (const Handle& argument : arguments) partitioning.parameters.push_back(argument->sharding);
+  partitioning.results.resize(function.results.size());
+  for (const auto& [result, argument] : updates) {
+    if (function.type_of(function.results[result]) == function.type_of(static_cast<int>(argument)))
+      partitioning.results[result] = arguments[argument]->sharding;
+  }
+  for (size_t index = 0; index < function.results.size(); ++index) {
+    const Form& form = function.instructions[function.results[index]].form;
+    if (const auto* const asked = std::get_if<form::Shard>(&form))
+      partitioning.results[index] = asked->sharding;
+  }
+  return partitioning;
+}
+
 }  // namespace
 
 Client::Client(const Target& target)
@@ -77,26 +113,31 @@ Client::Client(const Target& target)
       handle_(create_client(plugin_, target), [plugin = plugin_](abi::Client* client) {
         plugin.call_quietly(abi::DestroyClient{client});
       }) {
-  choose_device(target.device_index);
+  choose_devices(target);
   const std::string version = string_of(plugin_.call(abi::PlatformVersion{handle_.get()}).answer);
   disk_.emplace(settings().cache_directory,
-                description_ + version + compile_options_ + describe_compiler(target.library),
+                description_ + version + compile_options(platform_, device_ids_) +
+                    describe_compiler(target.library),
                 settings().cache_bytes, settings().cache_is_read_only);
 }
 
-void Client::choose_device(int index) {
+void Client::choose_devices(const Target& target) {
+  const int index = target.device_index;
   platform_ = string_of(plugin_.call(abi::PlatformName{handle_.get()}).answer);
   const abi::Devices devices = plugin_.call(abi::AddressableDevices{handle_.get()}).answer;
   const auto count = static_cast<int>(devices.size);
   // A plugin that lists one device was told which to use. All CPU devices share the same cores.
   require(index < count || count == 1 || (count > 0 && platform_ == "cpu"), "local rank ", index,
           " has no device of its own: the PJRT plugin for '", platform_, "' has ", count);
-  device_ = devices.data[index % count];
-  abi::Description* const about = plugin_.call(abi::DeviceDescription{device_}).answer;
-  const int id = plugin_.call(abi::DeviceId{about}).answer;
-  description_ = join_text(platform_, ':', id, " (",
-                           string_of(plugin_.call(abi::DeviceKind{about}).answer), ')');
-  compile_options_ = compile_options(platform_, id);
+  devices_ = {devices.data[index % count]};
+  if (target.uses_all_devices) devices_.assign(devices.data, devices.data + count);
+  std::string kind;
+  for (abi::Device* const device : devices_) {
+    abi::Description* const about = plugin_.call(abi::DeviceDescription{device}).answer;
+    device_ids_.push_back(plugin_.call(abi::DeviceId{about}).answer);
+    kind = string_of(plugin_.call(abi::DeviceKind{about}).answer);
+  }
+  description_ = join_text(platform_, ':', listed(device_ids_, ","), " (", kind, ')');
 }
 
 template <typename Destroy, typename Object>
@@ -107,49 +148,89 @@ std::shared_ptr<Object> Client::own(Object* object) {
           }};
 }
 
-Event Client::own_event(abi::Event* event) const {
-  return {event,
-          [plugin = plugin_](abi::Event* dead) { plugin.call_quietly(abi::DestroyEvent{dead}); }};
+Event Client::own_events(std::vector<abi::Event*> events) const {
+  return {new std::vector(std::move(events)), [plugin = plugin_](std::vector<abi::Event*>* dead) {
+            for (abi::Event* const event : *dead) plugin.call_quietly(abi::DestroyEvent{event});
+            delete dead;
+          }};
+}
+
+std::shared_ptr<abi::Buffer> Client::own_buffer(abi::Buffer* buffer) {
+  const auto size = plugin_.call_quietly(abi::BufferBytes{buffer});
+  return {counted(own<abi::DestroyBuffer>(buffer), size ? static_cast<int64_t>(size->answer) : 0),
+          buffer};
 }
 
 std::optional<int64_t> Client::spare_bytes() const {
-  const std::optional<abi::MemoryStats> stats = plugin_.call_quietly(abi::MemoryStats{device_});
+  const std::optional<abi::MemoryStats> stats = plugin_.call_quietly(abi::MemoryStats{devices_[0]});
   if (!stats || !stats->limit.is_set) return std::nullopt;
   return stats->limit.value - (stats->peak.is_set ? stats->peak.value : stats->in_use);
 }
 
-Handle Client::upload(const void* data, const PaddedType& type) {
-  std::vector<std::byte> padded(type.is_padded() ? type.whole().bytes() : 0);
-  if (type.is_padded()) {
-    copy_corner(type.type, data, type.type.shape, padded.data(), type.bounds);
-    data = padded.data();
-  }
+std::shared_ptr<abi::Buffer> Client::upload_to(abi::Device* device, const void* data,
+                                               const Type& type) {
   const abi::BufferFromHost sent =
       plugin_.call(abi::BufferFromHost{.client = handle_.get(),
                                        .data = data,
-                                       .element_type = abi::element_type(type.type.dtype),
-                                       .dims = type.bounds.data(),
-                                       .rank = type.bounds.size(),
-                                       .device = device_});
-  const Event done = own_event(sent.done);
-  return own<abi::DestroyBuffer>(sent.buffer);
+                                       .element_type = abi::element_type(type.dtype),
+                                       .dims = type.shape.data(),
+                                       .rank = type.shape.size(),
+                                       .device = device});
+  const Event done = own_events({sent.done});
+  return own_buffer(sent.buffer);
 }
 
-void Client::download(const Handle& buffer, const PaddedType& type, void* destination) const {
-  if (type.is_padded()) {
-    std::vector<std::byte> padded(type.whole().bytes());
-    download(buffer, {type.whole()}, padded.data());
-    return copy_corner(type.type, padded.data(), type.bounds, destination, type.type.shape);
+Handle Client::upload(const void* data, const PaddedType& type, const Sharding& sharding) {
+  const auto shards = std::make_shared<Shards>(Shards{.sharding = sharding});
+  shards->buffers.resize(devices_.size());
+  const Type tile{type.type.dtype, sharding.tile_shape(type.bounds)};
+  std::vector<std::byte> staged;
+  for (int64_t index = 0; index < device_count(); ++index) {
+    if (tile != type.type) {
+      staged.assign(tile.bytes(), {});
+      const auto [box, offset] = tile_of(type.type, sharding, index);
+      copy_corner(box, static_cast<const std::byte*>(data) + offset, type.type.shape, staged.data(),
+                  tile.shape);
+    }
+    const int64_t device = sharding.is_set() ? sharding.devices[index] : index;
+    shards->buffers[device] =
+        upload_to(devices_[device], tile == type.type ? data : staged.data(), tile);
   }
+  return shards;
+}
+
+void Client::download_from(abi::Buffer* buffer, const Type& type, void* destination) const {
   // The device may keep its dimensions in another order.
-  Dims minor_to_major = counting(0, type.type.rank());
+  Dims minor_to_major = counting(0, type.rank());
   std::ranges::reverse(minor_to_major);
   const abi::Sized<abi::Layout> row_major{
       .fields = {.minor_to_major = minor_to_major.data(), .rank = minor_to_major.size()}};
-  const abi::BufferToHost request{buffer.get(), &row_major, destination,
-                                  static_cast<size_t>(type.type.bytes())};
-  const Event done = own_event(plugin_.call(request).done);
-  plugin_.call(abi::AwaitEvent{done.get()});
+  const abi::BufferToHost request{buffer, &row_major, destination,
+                                  static_cast<size_t>(type.bytes())};
+  const Event done = own_events({plugin_.call(request).done});
+  plugin_.call(abi::AwaitEvent{done->front()});
+}
+
+void Client::download(const Handle& buffer, const PaddedType& type, void* destination) const {
+  const auto& [buffers, sharding] = *buffer;
+  const Type tile{type.type.dtype, sharding.tile_shape(type.bounds)};
+  if (tile == type.type) return download_from(buffers[0].get(), tile, destination);
+  std::vector<std::byte> staged(tile.bytes());
+  const int64_t replicas = sharding.is_set() ? sharding.replicas() : device_count();
+  for (int64_t index = 0; index < device_count(); index += replicas) {
+    download_from(buffers[sharding.is_set() ? sharding.devices[index] : 0].get(), tile,
+                  staged.data());
+    const auto [box, offset] = tile_of(type.type, sharding, index);
+    copy_corner(box, staged.data(), tile.shape, static_cast<std::byte*>(destination) + offset,
+                type.type.shape);
+  }
+}
+
+Dims Client::bytes_on_devices(const Handle& buffer) const {
+  Dims bytes;
+  for (const auto& each : buffer->buffers)
+    bytes.push_back(static_cast<int64_t>(plugin_.call(abi::BufferBytes{each.get()}).answer));
+  return bytes;
 }
 
 // A plugin need not be able to serialize, and may refuse what it once wrote.
@@ -172,22 +253,54 @@ void Client::save_to_disk(const std::string& key, abi::Executable* executable) c
   disk_->store(key, {serialized->bytes.data, serialized->bytes.size});
 }
 
-ModuleRef Client::compile(const std::string& stablehlo) {
-  const std::string key = digest(stablehlo);
-  std::unique_lock lock(mutex_);
-  if (ModuleRef known = modules_[key].lock()) return known;
-  lock.unlock();
+std::vector<Sharding> Client::shardings_of_results(abi::Executable* executable) const {
+  abi::Compiled* const compiled = plugin_.call(abi::GetCompiled{executable}).answer;
+  const auto destroy =
+      llvm::make_scope_exit([&] { plugin_.call_quietly(abi::DestroyCompiled{compiled}); });
+  abi::Sized<abi::Source> program{};
+  plugin_.call(abi::OptimizedProgram{compiled, &program});
+  std::string code(program.fields.code.size, '\0');
+  program.fields.code.data = code.data();
+  plugin_.call(abi::OptimizedProgram{compiled, &program});
+  return result_shardings(code, string_of(program.fields.format));
+}
+
+Module::Code Client::load(const std::string& stablehlo, Span<Sharding> results) {
   dump(stablehlo);
-  const auto module = std::make_shared<Module>();
+  const std::string key = digest(stablehlo);
+  Module::Code code{.results = {results.begin(), results.end()}};
   if (abi::Executable* const loaded = load_from_disk(key)) {
-    module->handle = own<abi::DestroyExecutable>(loaded);
+    code.handle = own<abi::DestroyExecutable>(loaded);
   } else {
     ++counter("PluginCompile");
     const Timed timed("PluginCompileTime", Activity::Compiling);
     const abi::Sized<abi::Source> source{.fields = {text_of(stablehlo), text_of("mlir")}};
-    const abi::Compile request{handle_.get(), &source, text_of(compile_options_)};
-    module->handle = own<abi::DestroyExecutable>(plugin_.call(request).executable);
-    save_to_disk(key, module->handle.get());
+    const std::string options = compile_options(platform_, device_ids_, results);
+    const abi::Compile request{handle_.get(), &source, text_of(options)};
+    code.handle = own<abi::DestroyExecutable>(plugin_.call(request).executable);
+    save_to_disk(key, code.handle.get());
+  }
+  if (std::ranges::all_of(results, &Sharding::is_set)) return code;
+  const std::vector<Sharding> chosen = shardings_of_results(code.handle.get());
+  require(chosen.size() == results.size(), "the plugin does not tell how it shards results");
+  for (size_t index = 0; index < chosen.size(); ++index) {
+    if (!results[index].is_set()) code.results[index] = chosen[index];
+  }
+  return code;
+}
+
+ModuleRef Client::compile(const Function& function, int64_t* footprint) {
+  const std::string stablehlo = write_stablehlo(function);
+  if (footprint != nullptr) *footprint += (64 << 10) + 16 * std::ssize(stablehlo);
+  const std::string key = digest(stablehlo);
+  std::unique_lock lock(mutex_);
+  if (ModuleRef known = modules_[key].lock()) return known;
+  lock.unlock();
+  const auto module = std::make_shared<Module>();
+  if (device_count() == 1) {
+    module->code = load(stablehlo, {});
+  } else {
+    module->function = function;
   }
   lock.lock();
   std::erase_if(modules_, [](const auto& entry) { return entry.second.expired(); });
@@ -195,29 +308,61 @@ ModuleRef Client::compile(const std::string& stablehlo) {
   return module;
 }
 
+const Module::Code& Client::code_for(const Module& module, Span<Handle> arguments,
+                                     Updates updates) {
+  if (device_count() == 1) return module.code;
+  const Partitioning wanted = partitioning_of(module.function, arguments, updates, device_count());
+  std::vector<int64_t> words;
+  for (const std::vector<Sharding>* list : {&wanted.parameters, &wanted.results}) {
+    for (const auto& [tiles, devices] : *list) {
+      words.insert(words.end(), tiles.begin(), tiles.end());
+      words.insert(words.end(), devices.begin(), devices.end());
+      words.push_back(-1);
+    }
+  }
+  const std::string key(bytes_of(words));
+  std::unique_lock lock(mutex_);
+  if (const auto found = module.partitioned.find(key); found != module.partitioned.end())
+    return found->second;
+  lock.unlock();
+  Module::Code code = load(write_stablehlo(module.function, wanted), wanted.results);
+  lock.lock();
+  return module.partitioned.try_emplace(key, std::move(code)).first->second;
+}
+
 Client::Started Client::start(const Module& module, Span<Handle> arguments, size_t result_count,
-                              Span<int64_t> kept) {
+                              Span<int64_t> kept, Updates updates) {
   static std::atomic<int64_t>& count = counter("PluginExecute");
-  std::vector<abi::Buffer*> inputs;
-  for (const Handle& argument : arguments) inputs.push_back(argument.get());
-  std::vector<abi::Buffer*> outputs(result_count);
-  abi::Buffer* const* const input_list = inputs.data();
-  abi::Buffer** const output_list = outputs.data();
-  abi::Event* done = nullptr;
+  const Module::Code& code = code_for(module, arguments, updates);
+  const size_t devices = devices_.size();
+  std::vector<abi::Buffer*> inputs(devices * arguments.size());
+  std::vector<abi::Buffer*> outputs(devices * result_count);
+  std::vector<abi::Buffer* const*> input_lists;
+  std::vector<abi::Buffer**> output_lists;
+  for (size_t device = 0; device < devices; ++device) {
+    for (size_t index = 0; index < arguments.size(); ++index)
+      inputs[device * arguments.size() + index] = arguments[index]->buffers[device].get();
+    input_lists.push_back(inputs.data() + device * arguments.size());
+    output_lists.push_back(outputs.data() + device * result_count);
+  }
+  std::vector<abi::Event*> done(devices);
   const abi::Sized<abi::ExecuteOptions> options{
       .fields = {.kept_arguments = kept.data(), .kept_argument_count = kept.size()}};
-  plugin_.call(abi::Execute{module.handle.get(), &options, &input_list, 1, inputs.size(),
-                            &output_list, &done});
+  plugin_.call(abi::Execute{code.handle.get(), &options, input_lists.data(), devices,
+                            arguments.size(), output_lists.data(), done.data()});
   ++count;
-  Started started{.done = own_event(done)};
-  for (abi::Buffer* const output : outputs)
-    started.results.push_back(own<abi::DestroyBuffer>(output));
+  Started started{.done = own_events(std::move(done))};
+  for (size_t index = 0; index < result_count; ++index) {
+    Shards shards{.sharding = code.results.empty() ? Sharding() : code.results[index]};
+    for (abi::Buffer** const list : output_lists) shards.buffers.push_back(own_buffer(list[index]));
+    started.results.push_back(std::make_shared<const Shards>(std::move(shards)));
+  }
   return started;
 }
 
 std::exception_ptr Client::wait(const Event& done) const {
   try {
-    plugin_.call(abi::AwaitEvent{done.get()});
+    for (abi::Event* const event : *done) plugin_.call(abi::AwaitEvent{event});
     return nullptr;
   } catch (const Error&) {
     return std::current_exception();

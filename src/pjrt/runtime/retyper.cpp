@@ -3,7 +3,6 @@
 #include "backend/metrics.h"
 #include "pjrt/buckets/repack.h"
 #include "pjrt/text/windows.h"
-#include "pjrt/text/writers.h"
 #include "support/errors.h"
 
 namespace quickmatch::pjrt {
@@ -57,7 +56,7 @@ ArrayRef Retyper::run(const std::string& key, FunctionRef<Function()> write, con
   ModuleRef module = found != nullptr ? *found : nullptr;
   if (!module) {
     lock.unlock();
-    module = queue_.client().compile(write_stablehlo(write()));
+    module = queue_.client().compile(write());
     lock.lock();
     modules_.insert(key, module);
   }
@@ -73,7 +72,9 @@ ArrayRef Retyper::read(const ArrayRef& source, int64_t offset, const PaddedType&
   ++reads;
   const PaddedType& from = source->type();
   const int64_t size = size_of(from.type.dtype);
-  const bool is_at_hand = from.type.bytes() <= kTinyBytes && queue_.is_ready(*source);
+  // By way of the host, it would lose its sharding.
+  const bool is_at_hand = from.type.bytes() <= kTinyBytes && queue_.is_ready(*source) &&
+                          queue_.client().device_count() == 1;
   if (!from.is_padded() && !type.is_padded() && !is_at_hand) {
     const DType unit =
         offset % size == 0 && type.type.bytes() % size == 0 ? from.type.dtype : DType::U8;

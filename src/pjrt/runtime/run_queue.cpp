@@ -39,10 +39,17 @@ auto RunQueue::with_room(Work work) {
   return work();
 }
 
-ArrayRef RunQueue::upload(const void* data, const PaddedType& type) {
+ArrayRef RunQueue::upload(const void* data, const PaddedType& type, const Sharding& sharding) {
   const auto array = std::make_shared<Array>(type);
-  array->handle_ = with_room([&] { return client_->upload(data, type); });
+  array->handle_ = with_room([&] { return client_->upload(data, type, sharding); });
   return array;
+}
+
+Handle RunQueue::shards_of(const Array& array) {
+  const std::scoped_lock lock(mutex_);
+  finish_runs();
+  if (!array.handle_) std::rethrow_exception(array.error_ ? array.error_ : overwritten());
+  return array.handle_;
 }
 
 void RunQueue::download(const Array& array, void* destination) {
@@ -132,7 +139,7 @@ std::vector<ArrayRef> RunQueue::enqueue(const Launch& launch) {
   }
 
   Client::Started started =
-      client_->start(*launch.module, handles, launch.results.size(), undonated);
+      client_->start(*launch.module, handles, launch.results.size(), undonated, launch.updates);
   for (const int64_t index : consumed) {
     launch.arguments[index]->handle_ = nullptr;
     run.sources[index].kept = nullptr;
@@ -187,7 +194,7 @@ std::exception_ptr RunQueue::rerun(const Launch& launch, Span<ArrayRef> argument
       handles.push_back(array->handle_);
     }
     const Client::Started started =
-        client_->start(*launch.module, handles, results.size(), launch.donated);
+        client_->start(*launch.module, handles, results.size(), launch.donated, launch.updates);
     error = client_->wait(started.done);
     for (size_t index = 0; !error && index < results.size(); ++index)
       results[index]->handle_ = started.results[index];

@@ -52,7 +52,8 @@ class RunQueue {
 
   Client& client() const { return *client_; }
 
-  ArrayRef upload(const void* data, const PaddedType& type);
+  ArrayRef upload(const void* data, const PaddedType& type, const Sharding& sharding = {});
+  Handle shards_of(const Array& array);
   void download(const Array& array, void* destination);
   // A module's first run is waited for, so that one too large for the device throws here.
   std::vector<ArrayRef> start(const Launch& launch);

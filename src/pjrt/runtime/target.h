@@ -9,12 +9,13 @@
 
 namespace quickmatch::pjrt {
 
-using ClientOption = std::variant<bool, float, std::string, std::vector<int64_t>>;
+using ClientOption = std::variant<bool, int64_t, float, std::string, std::vector<int64_t>>;
 
 struct Target {
   std::filesystem::path library;
   int device_index = 0;  // among this host's devices
   std::map<std::string, ClientOption> options;
+  bool uses_all_devices = false;  // for SPMD
 };
 
 }  // namespace quickmatch::pjrt

@@ -13,6 +13,7 @@
 #include "passes/pipeline.h"
 #include "passes/rewrite.h"
 #include "pjrt/text/cudnn.h"
+#include "pjrt/text/loops.h"
 #include "support/errors.h"
 
 namespace quickmatch::pjrt {
@@ -183,9 +184,16 @@ Graph legalize(Graph graph) {
 
 }  // namespace
 
-Graph decompose(Graph graph, Dialect dialect) {
+Graph decompose(Graph graph, Dialect dialect, Shapes shapes) {
+  run_pass("close_loops", close_loops, graph);
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (loop_body(graph, graph[id]) == nullptr) continue;
+    auto loop = std::make_shared<HostCall>(*graph.host_call(graph[id].ints[0]));
+    loop->loop_body = std::make_shared<const Graph>(decompose(*loop->loop_body, dialect, shapes));
+    graph[id].ints[0] = graph.add_host_call(std::move(loop));
+  }
   // Simplify matmuls and attention before they are expanded. This also removes empty values.
-  graph = optimize(std::move(graph));
+  if (shapes == Shapes::Fixed) graph = optimize(std::move(graph));
   // This comes first, since attention expands into random bits and gathers, which are decomposed
   // too.
   run_pass("expand_contractions",

@@ -7,11 +7,15 @@
 #include <vector>
 
 #include "ir/op.h"
+#include "ir/sharding.h"
 #include "ir/type.h"
 
 namespace quickmatch::pjrt {
 
 struct Function;
+
+// In the shapes of a function that is only written out, and never compiled here.
+inline constexpr int64_t kDynamicSize = -1;
 
 // What an instruction does, with its attributes. The meanings are XLA's.
 namespace form {
@@ -49,7 +53,7 @@ struct Concat {
   int64_t dim;
 };
 // The last dimension of `indices` runs over the leading dimensions of x, which are collapsed.
-struct Gather {};  // (x, indices)
+struct Gather {};  // (x, indices), and the sizes of a slice if they are dynamic
 struct Scatter {   // (x, indices, updates)
   Combiner combiner;
   bool is_unique = false;
@@ -91,6 +95,13 @@ struct Call {
 struct While {  // its results have the types of its operands
   std::shared_ptr<const Function> condition, body;
 };
+struct Shard {  // as the primitive
+  Sharding sharding;
+};
+struct Generic {  // an operation that only StableHLO has, with its attributes as text
+  std::string name;
+  std::string attributes;
+};
 struct Result {  // of an instruction with several, whose own type means nothing
   int64_t index;
 };
@@ -102,7 +113,8 @@ using Form =
                  form::Broadcast, form::Transpose, form::Reverse, form::Slice, form::Pad,
                  form::DynamicSlice, form::DynamicUpdateSlice, form::Concat, form::Gather,
                  form::Scatter, form::Reduce, form::ReduceWindow, form::Sort, form::Fft, form::Dot,
-                 form::Convolution, form::CudnnAttention, form::Call, form::While, form::Result>;
+                 form::Convolution, form::CudnnAttention, form::Call, form::While, form::Shard,
+                 form::Generic, form::Result>;
 
 struct Instruction {
   Form form;

@@ -3,6 +3,7 @@
 #include "ir/builder.h"
 #include "pjrt/text/assignment.h"
 #include "pjrt/text/convolution.h"
+#include "pjrt/text/loops.h"
 #include "pjrt/text/windows.h"
 #include "support/errors.h"
 
@@ -69,7 +70,10 @@ class Translator {
       case Op::ConvInputGrad:
       case Op::ConvWeightGrad:
         return convolve(node, in);
+      case Op::Shard:
+        return function_.add(form::Shard{Sharding::of(node.ints, type.rank())}, type, in);
       case Op::Call:
+        if (const Graph* const body = loop_body(graph_, node)) return loop(*body, in);
         return function_.add(call_of(*graph_.host_call(node.ints[0])), {}, in);
       case Op::Attention:
       case Op::AttentionGrad:
@@ -147,6 +151,16 @@ class Translator {
     const Node& whole = graph_[result.operands[0]];
     if (whole.op == Op::Call || result.type.rank() == 3) return result.type;
     return {graph_[whole.operands.back()].type.dtype, result.type.shape};
+  }
+
+  Term loop(const Graph& graph, const Terms& state) const {
+    std::vector<Type> types;
+    for (const Term each : state) types.push_back(each.type());
+    auto condition = std::make_shared<Function>();
+    condition->finish({condition->add_parameters(types).front()});
+    auto body = std::make_shared<Function>();
+    body->finish(translate(graph, *body, body->add_parameters(types)));
+    return function_.add(form::While{std::move(condition), std::move(body)}, {}, state);
   }
 
   static form::Call call_of(const HostCall& callee) {

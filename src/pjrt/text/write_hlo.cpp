@@ -244,6 +244,13 @@ class Body {
   static Spelling spell(const form::CudnnAttention&) {
     throw InternalError("calls to cuDNN are written only as StableHLO");
   }
+  static Spelling spell(const form::Generic& form) {
+    throw InternalError(form.name + " is written only as StableHLO");
+  }
+  static Spelling spell(const form::Shard& form) {
+    return {info(Op::Shard).hlo,
+            ", custom_call_target=\"Sharding\", sharding=" + sharding_text(form.sharding)};
+  }
   static Spelling spell(const form::Call& form) {
     return {info(Op::Call).hlo,
             ", custom_call_target=" + string_literal(form.name, "\\%03o"),

@@ -12,17 +12,14 @@ namespace {
 
 std::string tensor(const Type& type) {
   std::string text = "tensor<";
-  for (const int64_t size : type.shape) text += std::to_string(size) + 'x';
+  for (const int64_t size : type.shape)
+    text += (size == kDynamicSize ? "?" : std::to_string(size)) + 'x';
   if (type.dtype == DType::Bool) return text + "i1>";
   if (is_signed(type.dtype)) return text.append(name_of(type.dtype)) + '>';
   return text + "ui" + std::to_string(8 * size_of(type.dtype)) + '>';
 }
 
 std::string bracketed(DimsRef numbers) { return join_text('[', listed(numbers), ']'); }
-
-std::string array(DimsRef numbers) {
-  return join_text("array<i64", numbers.empty() ? "" : ": ", listed(numbers), '>');
-}
 
 std::string pairs(DimsRef first, DimsRef second) {
   const auto pair = [&](int64_t index) { return bracketed({first[index], second[index]}); };
@@ -41,18 +38,29 @@ std::string number(DType dtype, int64_t word) {
   return join_text("0x", std::hex, std::uppercase, infinity | rest);
 }
 
+std::string sharding_attribute(const Sharding& sharding) {
+  return join_text("mhlo.sharding = \"", sharding_text(sharding), '"');
+}
+
 class Block {
  public:
   // A name may not be used again in a nested region, so each block has a prefix of its own.
   Block(const Function& function, std::string prefix, int depth)
       : function_(function), prefix_(std::move(prefix)), indent_(2 * depth, ' '), depth_(depth) {}
 
-  std::string parameters() const {
+  // With shardings, the compiler pairs the donated parameters with results whose shards fit.
+  std::string parameters(Span<Sharding> shardings = {}) const {
     return listed(counting(0, function_.parameter_count), [&](int64_t id) {
       const int64_t alias =
           std::get<form::Parameter>(function_.instructions[id].form).aliased_result;
-      return join_text(name(id), ": ", tensor(function_.type_of(id)),
-                       alias < 0 ? "" : join_text(" {tf.aliasing_output = ", alias, " : i32}"));
+      std::string attributes;
+      if (!shardings.empty()) {
+        attributes = join_text(" {", alias < 0 ? "" : "jax.buffer_donor = true, ",
+                               sharding_attribute(shardings[id]), '}');
+      } else if (alias >= 0) {
+        attributes = join_text(" {tf.aliasing_output = ", alias, " : i32}");
+      }
+      return join_text(name(id), ": ", tensor(function_.type_of(id)), attributes);
     });
   }
 
@@ -99,8 +107,9 @@ class Block {
   // MLIR's generic form, for the operations that have no short one.
   std::string generic(std::string_view op, std::string_view attributes,
                       std::string_view region = "") const {
-    return join_text(name(id_), " = \"stablehlo.", op, "\"(", names(at().operands), ") <{",
-                     attributes, "}>", region, signature());
+    return join_text(name(id_), " = \"stablehlo.", op, "\"(", names(at().operands), ')',
+                     attributes.empty() ? "" : join_text(" <{", attributes, "}>"), region,
+                     signature());
   }
   std::string region(const Function& function, std::string_view tag) const {
     Block block(function, join_text(tag, prefix_, id_ - function_.parameter_count, '_'),
@@ -169,12 +178,13 @@ class Block {
   }
   std::string spell(const form::Gather&) const {
     const Indexing dims(operand(0), operand(1));
+    const bool is_dynamic = at().operands.size() > 2;
     return generic(
-        info(Op::Gather).stablehlo,
+        is_dynamic ? "dynamic_gather" : info(Op::Gather).stablehlo,
         join_text("dimension_numbers = #stablehlo.gather<offset_dims = ", bracketed(dims.window),
                   ", collapsed_slice_dims = ", bracketed(dims.indexed), ", start_index_map = ",
                   bracketed(dims.indexed), ", index_vector_dim = ", dims.index_dim,
-                  ">, slice_sizes = ", array(dims.slice_sizes)));
+                  is_dynamic ? ">" : ">, slice_sizes = " + integer_array(dims.slice_sizes)));
   }
   std::string spell(const form::Scatter& form) const {
     const Indexing dims(operand(0), operand(1));
@@ -195,8 +205,9 @@ class Block {
   }
   std::string spell(const form::ReduceWindow& form) const {
     return generic(info(Op::Scan).stablehlo,
-                   join_text("window_dimensions = ", array(form.size), ", window_strides = ",
-                             array(form.stride), ", window_dilations = ", array(form.dilation),
+                   join_text("window_dimensions = ", integer_array(form.size),
+                             ", window_strides = ", integer_array(form.stride),
+                             ", window_dilations = ", integer_array(form.dilation),
                              ", padding = dense<", pairs(form.low, Dims(form.low.size(), 0)),
                              "> : tensor<", form.low.size(), "x2xi64>"),
                    applying(form.combiner));
@@ -305,6 +316,11 @@ class Block {
         names(at().operands), ") : (", types(at().operands), ") -> (", listed(form.results, tensor),
         ')');
   }
+  std::string spell(const form::Shard& form) const {
+    return join_text(start(info(Op::Shard).stablehlo), "@Sharding(", names(at().operands), ") {",
+                     sharding_attribute(form.sharding), '}', signature());
+  }
+  std::string spell(const form::Generic& form) const { return generic(form.name, form.attributes); }
   std::string spell(const form::While& form) const {
     const std::vector<int>& state = at().operands;
     return join_text(name(id_), ':', state.size(), " = \"stablehlo.while\"(", names(state), ") (",
@@ -322,10 +338,22 @@ class Block {
 }  // namespace
 
 std::string write_stablehlo(const Function& main) {
+  return write_stablehlo(main, {.results = std::vector<Sharding>(main.results.size())});
+}
+
+std::string write_stablehlo(const Function& main, const Partitioning& partitioning) {
+  const auto result = [&](int64_t index) {
+    const Sharding& sharding = partitioning.results[index];
+    return tensor(main.type_of(main.results[index])) +
+           (sharding.is_set() ? join_text(" {", sharding_attribute(sharding), '}') : "");
+  };
+  const std::string attributes =
+      join_text("attributes {mhlo.num_partitions = ", partitioning.devices, " : i32} ");
   Block block(main, "", 2);
-  return join_text("module @quickmatch {\n  func.func public @main(", block.parameters(), ") -> (",
-                   listed(main.types_of(main.results), tensor), ") {\n", block.write("return"),
-                   "  }\n}\n");
+  return join_text("module @quickmatch ", partitioning.devices > 1 ? attributes : "",
+                   "{\n  func.func public @main(", block.parameters(partitioning.parameters),
+                   ") -> (", listed(counting(0, std::ssize(main.results)), result), ") {\n",
+                   block.write("return"), "  }\n}\n");
 }
 
 }  // namespace quickmatch::pjrt

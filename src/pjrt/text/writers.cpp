@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstdio>
 
+#include "support/errors.h"
+
 namespace quickmatch::pjrt {
 namespace {
 
@@ -16,6 +18,18 @@ std::string shortest(Number value) {
 }
 
 }  // namespace
+
+std::string sharding_text(const Sharding& sharding) {
+  if (!sharding.is_split()) return "{replicated}";
+  Dims tiles = sharding.tiles;
+  if (sharding.replicas() > 1) tiles.push_back(sharding.replicas());
+  return join_text("{devices=[", listed(tiles, ","), ']', listed(sharding.devices, ","),
+                   sharding.replicas() > 1 ? " last_tile_dim_replicate}" : "}");
+}
+
+std::string integer_array(DimsRef numbers) {
+  return join_text("array<i64", numbers.empty() ? "" : ": ", listed(numbers), '>');
+}
 
 std::string literal(DType dtype, int64_t word) {
   if (dtype == DType::Bool) return word != 0 ? "true" : "false";

@@ -12,6 +12,17 @@ namespace quickmatch::pjrt {
 std::string write_hlo(const Function& main);
 std::string write_stablehlo(const Function& main);
 
+// How a module's parameters and results lie on several devices. The compiler chooses for a result
+// that has no sharding.
+struct Partitioning {
+  int devices = 1;
+  std::vector<Sharding> parameters, results;
+};
+std::string write_stablehlo(const Function& main, const Partitioning& partitioning);
+
+// In XLA's notation, such as {devices=[2,1,2]0,1,2,3 last_tile_dim_replicate}.
+std::string sharding_text(const Sharding& sharding);
+
 // Formats each item with `show`, and joins them with `separator`.
 template <typename Items, std::invocable<typename Items::value_type> Show>
 std::string listed(const Items& items, Show show, std::string_view separator = ", ") {
@@ -26,6 +37,9 @@ std::string listed(const Items& items, Show show, std::string_view separator = "
 inline std::string listed(DimsRef numbers, std::string_view separator = ", ") {
   return listed(numbers, [](int64_t number) { return number; }, separator);
 }
+
+// MLIR's array<i64: 1, 2>.
+std::string integer_array(DimsRef numbers);
 
 // A Constant's value, in the fewest digits that round-trip. A float has a point, or is inf, -inf or
 // nan.

@@ -51,11 +51,12 @@ TEST(Text, RoundTripsRandomProgramsOverEveryPrimitive) {
       seen.insert(a.op);
     }
   }
-  // Only a plugin runs an FFT, so no random program has one.
+  // Only a plugin runs an FFT or shards an array, so no random program does.
   const std::string transform =
-      "%0 = f32[3,8] parameter index=0\n%1 = f32[3,5,2] fft(%0) kind=2\nreturn %1\n";
+      "%0 = f32[3,8] parameter index=0\n%1 = f32[3,5,2] fft(%0) kind=2\n"
+      "%2 = f32[3,5,2] shard(%1) sharding=[1,1,2,1,0]\nreturn %2\n";
   EXPECT_EQ(print(parse(transform)), transform);
-  EXPECT_EQ(seen.size() + 1, kOpCount);
+  EXPECT_EQ(seen.size() + 2, kOpCount);
 }
 
 TEST(Text, DamagedTextIsRefusedOrGivesAWellFormedGraph) {

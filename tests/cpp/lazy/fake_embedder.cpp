@@ -129,7 +129,8 @@ void FakeEmbedder::check_signals() {
   }
 }
 
-std::unique_ptr<ProfilerRange> FakeEmbedder::open_range(const std::function<std::string()>& name) {
+std::unique_ptr<ProfilerRange> FakeEmbedder::open_range(const std::function<std::string()>& name,
+                                                        bool /*is_users*/) {
   return state->is_profiling ? std::make_unique<LoggedRange>(name()) : nullptr;
 }
 

@@ -55,7 +55,8 @@ class FakeEmbedder final : public Embedder, Backend {
   int32_t source_line() override { return -1; }
   std::string describe_line(int32_t site) override { return "line " + std::to_string(site); }
   bool is_profiling() override { return state->is_profiling; }
-  std::unique_ptr<ProfilerRange> open_range(const std::function<std::string()>& name) override;
+  std::unique_ptr<ProfilerRange> open_range(const std::function<std::string()>& name,
+                                            bool is_users) override;
   std::exception_ptr with_context(const std::exception_ptr& error,
                                   const std::string& context) override;
   std::exception_ptr shareable(const std::exception_ptr& error) override { return error; }

@@ -109,6 +109,12 @@ TEST(PjrtAbi, TheOtherCallsAreThoseOfTheHeader) {
   EXPECT_FIELD(MemoryStats, limit.value, PJRT_Device_MemoryStats_Args, bytes_limit);
   EXPECT_FIELD(MemoryStats, limit.is_set, PJRT_Device_MemoryStats_Args, bytes_limit_is_set);
 
+  EXPECT_CALL_IS(OptimizedProgram, PJRT_Executable_OptimizedProgram);
+  EXPECT_FIELD(OptimizedProgram, compiled, PJRT_Executable_OptimizedProgram_Args, executable);
+  EXPECT_FIELD(OptimizedProgram, program, PJRT_Executable_OptimizedProgram_Args, program);
+  EXPECT_ON(BufferBytes, PJRT_Buffer_OnDeviceSizeInBytes, buffer);
+  EXPECT_FIELD(BufferBytes, answer, PJRT_Buffer_OnDeviceSizeInBytes_Args, on_device_size_in_bytes);
+
   EXPECT_CALL_IS(Serialize, PJRT_Executable_Serialize);
   EXPECT_FIELD(Serialize, compiled, PJRT_Executable_Serialize_Args, executable);
   EXPECT_FIELD(Serialize, bytes.data, PJRT_Executable_Serialize_Args, serialized_bytes);

@@ -1,4 +1,4 @@
-#include "lazy/collective.h"
+#include "lazy/distributed/collective.h"
 
 #include <bit>
 #include <cstdlib>
