@@ -16,7 +16,7 @@ MAX_RECORDINGS = 64  # of one graph with dynamic shapes
 
 _AT_ABSOLUTE_OFFSETS = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 _STORAGE_MUTATIONS = ("set_", "resize_", "resize_storage_bytes_")
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "quickmatch_distributed")
 _PLAIN_HIGHER_ORDER = (
     "auto_functionalized",
     "auto_functionalized_v2",
