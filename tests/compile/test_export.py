@@ -186,11 +186,17 @@ def test_version_1_of_the_format_still_loads():
     assert run_in_jax(SAMPLE, torch.tensor([[2.0, 1.0]]))[0].tolist() == [[4.5, 0.0]]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_older_format_still_runs(version):
+    (result,) = run_in_jax(ROOT / f"tests/data/export-{version}", torch.tensor([[2.0, 1.0]]))
+    assert result.tolist() == [[4.5, 0.0]]
+
+
 def test_a_newer_format_is_refused_by_its_version(tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     manifest = tmp_path / "manifest.json"
-    manifest.write_text(json.dumps({"format": "quickmatch-export", "version": 3}))
-    with pytest.raises(ValueError, match=r"has version 3 .* only up to version 2"):
+    manifest.write_text(json.dumps({"format": "quickmatch-export", "version": 4}))
+    with pytest.raises(ValueError, match=r"has version 4 .* only up to version 3"):
         quickmatch.Exported.load(tmp_path)
     manifest.write_text("[]")
     with pytest.raises(ValueError, match="not the manifest of an export"):

@@ -16,7 +16,7 @@ from typing import Any
 from quickmatch import _durable
 
 FORMAT = "quickmatch-export"
-VERSION = 2
+VERSION = 3
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.mlir", "weights.safetensors"
 NEXT = ".next"
 
@@ -27,7 +27,8 @@ def path_of(directory: Path, name: str) -> Path:
 
 
 def _checksums(directory: Path, manifest: dict[str, Any]) -> dict[str, str]:
-    entries = json.dumps([manifest["arguments"], manifest["results"]], sort_keys=True)
+    keys = ["arguments", "results"] + ["dimensions"] * (manifest["version"] > 2)
+    entries = json.dumps([manifest[key] for key in keys], sort_keys=True)
     sums = {MANIFEST: hashlib.sha256(entries.encode()).hexdigest()}
     for name in (MODULE, WEIGHTS):
         with path_of(directory, name).open("rb") as file:

@@ -13,7 +13,8 @@ class Entry:
     name: str
     role: Role
     dtype: str  # as NumPy and JAX name it
-    shape: tuple[int, ...]
+    # A dynamic size is the name of a dimension in an argument, and None in a result.
+    shape: tuple[int | str | None, ...]
 
     @classmethod
     def of(cls, name: str, role: Role, tensor: Tensor) -> Self:

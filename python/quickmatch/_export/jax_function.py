@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
-from jaxlib.mlir.dialects import stablehlo
 from torch import Tensor
 
+from quickmatch._export import mlir
 from quickmatch._export.entry import Entry
 
 
@@ -18,13 +18,34 @@ def _as_array(tensor: Tensor, dtype: str) -> Any:
     return jnp.asarray(raw.view(jnp.dtype(dtype)).reshape(tensor.shape))
 
 
+def as_arrays(arguments: Sequence[Entry], weights: Mapping[str, Tensor]) -> dict[Entry, Any]:
+    with jax.enable_x64(True):
+        return {
+            entry: _as_array(weights[entry.name], entry.dtype)
+            for entry in arguments
+            if entry.role == "weight"
+        }
+
+
+def on_tensors(function: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
+    """The same function of CPU tensors. A single result is not in a tuple."""
+
+    def call(*tensors: Tensor) -> Any:
+        with jax.enable_x64(True):
+            arrays = function(*(_as_array(x, Entry.of("", "input", x).dtype) for x in tensors))
+        results = tuple(torch.from_dlpack(each).clone() for each in arrays)
+        return results if len(results) > 1 else results[0]
+
+    return call
+
+
 def _require_valid(is_valid: Any) -> None:
     if not is_valid:
         raise IndexError("the exported model was given an index, or other value, out of range")
 
 
 def jax_function(
-    text: str, arguments: Sequence[Entry], results: Sequence[Entry], weights: Mapping[str, Tensor]
+    text: str, arguments: Sequence[Entry], results: Sequence[Entry], weights: dict[Entry, Any]
 ) -> Callable[..., tuple[Any, ...]]:
     # JAX has no public API that imports a foreign module. So we have it export a dummy function
     # with the same signature, and then replace that export's module with ours.
@@ -35,29 +56,19 @@ def jax_function(
         types = [jax.ShapeDtypeStruct(entry.shape, entry.dtype) for entry in arguments]
         module = dataclasses.replace(
             jax.export.export(jax.jit(dummy, keep_unused=True))(*types),
-            mlir_module_serialized=stablehlo.serialize_portable_artifact_str(
-                text, stablehlo.get_current_version()
-            ),
+            mlir_module_serialized=mlir.bytecode(text),
             _get_vjp=None,
         )
-        fixed = {
-            entry: _as_array(weights[entry.name], entry.dtype)
-            for entry in arguments
-            if entry.role == "weight"
-        }
     call = jax.jit(module.call)
     wanted = [entry for entry in arguments if entry.role == "input"]
 
     def function(*inputs: Any) -> tuple[Any, ...]:
-        if len(inputs) != len(wanted):
-            names = ", ".join(entry.name for entry in wanted)
-            raise TypeError(f"the model takes {len(wanted)} inputs ({names}), not {len(inputs)}")
         with jax.enable_x64(True):  # PyTorch's indices have 64 bits
             given = {
                 entry: jnp.asarray(value, entry.dtype)
                 for entry, value in zip(wanted, inputs, strict=True)
             }
-            values = fixed | given
+            values = weights | given
             outputs = call(*(values[entry] for entry in arguments))
         if results[-1].role != "check":
             return outputs

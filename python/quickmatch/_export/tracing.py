@@ -1,5 +1,6 @@
 """Calls a model on placeholders, and captures the graph that computes its results."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,6 +80,17 @@ class _Arguments:
 
 
 def trace(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exported:
+    function, exported = trace_function(model, args, kwargs)
+    return dataclasses.replace(exported, stablehlo=function.stablehlo())
+
+
+def trace_function(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_sample: bool = False,
+) -> tuple[_C.Function, Exported]:
+    """The export's text is left empty. A sample is not optimized for its sizes."""
     arguments = _Arguments()
     # With `torch.compiler.is_exporting()` true, libraries avoid reading tensors' values.
     from torch._export.utils import _compiling_state_context
@@ -101,8 +113,8 @@ def trace(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
             raise ValueError(f"cannot export a model that returns no tensor, but {type(returned)}")
         for name, value in outputs.items():
             _require_plain(name, value)
-        stablehlo, parameters, has_checks = _C.export_graph(
-            list(outputs.values()), arguments.placeholders
+        function, parameters, has_checks = _C.export_graph(
+            list(outputs.values()), arguments.placeholders, is_sample
         )
 
     entries = []
@@ -116,4 +128,4 @@ def trace(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     results = tuple(Entry.of(name, "output", value) for name, value in outputs.items())
     if has_checks:
         results += (Entry("is_valid", "check", "bool", ()),)
-    return Exported(stablehlo, tuple(entries), results, arguments.values)
+    return function, Exported("", tuple(entries), results, arguments.values)
