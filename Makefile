@@ -95,7 +95,7 @@ format: setup-lint ## Format the C++ and the Python
 
 bench: setup-bench build ## Time beside eager and other engines; ARGS=--help has options
 	$(RUN) -m bench $(ARGS)
-	$(if $(ARGS),,for part in generation precision ops shapes many_cores sweep distributed; do $(RUN) -m bench.$$part || exit; done)
+	$(if $(ARGS),,for part in generation precision ops shapes many_cores sweep loops distributed sharding; do $(RUN) -m bench.$$part || exit; done)
 
 clean: ## Remove what was built, but not the environment
 	rm -rf $(BUILD) python/*/*.so python/quickmatch/_lib

@@ -78,9 +78,13 @@ class ShardedReplica(WrappedReplica):
 REPLICAS = (EagerReplica, AveragingReplica, WrappedReplica, ShardedReplica)
 
 
-def serve(index: int, kind: type[EagerReplica], workload: str, pipes: list[Connection]) -> None:
+def replica(kind: type[EagerReplica], workload: str) -> EagerReplica:
+    return kind(WORKLOADS[workload])
+
+
+def serve(index: int, make: Callable[[], Any], pipes: list[Connection]) -> None:
     silence()
-    engine = kind(WORKLOADS[workload])
+    engine = make()
     for method, *arguments in iter(pipes[index].recv, None):
         pipes[index].send(getattr(engine, method)(*arguments))
 
@@ -88,9 +92,9 @@ def serve(index: int, kind: type[EagerReplica], workload: str, pipes: list[Conne
 class Team:
     """One engine's ranks, each in a process of its own."""
 
-    def __init__(self, kind: type[EagerReplica], workload: str, size: int) -> None:
+    def __init__(self, size: int, make: Callable[..., Any], *arguments: Any) -> None:
         self.pipes, theirs = zip(*(PROCESSES.Pipe() for _ in range(size)), strict=True)
-        arguments = (kind, workload, theirs)
+        arguments = (partial(make, *arguments), theirs)
         ranks = distributed.launch(
             serve, arguments, processes=size, start_method="forkserver", join=False
         )
@@ -121,7 +125,7 @@ def measure(workload: str, size: int, turns: int) -> dict[str, dict[str, Any]]:
     samples: dict[str, list[tuple[float, float, float]]] = {kind.label: [] for kind in REPLICAS}
     with ExitStack() as stack:
         for kind in REPLICAS:
-            teams[kind.label] = Team(kind, workload, size)
+            teams[kind.label] = Team(size, replica, kind, workload)
             stack.callback(teams[kind.label].close)
         for label, team in teams.items():
             losses[label] = numpy.stack([a[1] for a in team.ask("first_steps", CHECKED_STEPS)])

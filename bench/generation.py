@@ -10,11 +10,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torchao.quantization as ao
-import transformers as hf
 
 from bench.engines import Eager
 from bench.llama_cpp_peer import LlamaCpp, write_gguf

@@ -1,7 +1,7 @@
 """Times every OpInfo operator beside eager, and lists the losers: `python -m bench.sweep`.
 
-OpInfo's samples are tiny, so each is enlarged until it takes eager two milliseconds or has a million
-elements. Every operator runs in a process of its own, with limits on its time and memory.
+OpInfo's samples are tiny, so each is enlarged until it takes eager two milliseconds or has a
+million elements. Every operator runs in a process of its own, with limits on its time and memory.
 """
 
 import argparse
@@ -110,7 +110,7 @@ def seconds_of(op: OpInfo, arguments: Arguments) -> float:
 
 
 def enlarged(op: OpInfo, arguments: Arguments) -> Arguments | None:
-    """The sample in the first way that eager accepts, and at the least size that is worth timing."""
+    """The sample in the first way that eager accepts, at the least size that is worth timing."""
     found = None
     for elements in SIZES:
         for candidate in enlargements(arguments, elements):

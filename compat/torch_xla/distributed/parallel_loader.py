@@ -14,7 +14,10 @@ __getattr__ = _unsupported.missing_names(__name__)
 class PerDeviceLoader:
     """One pass over a loader."""
 
-    def __init__(self, loader: Iterable[Any], device: torch.device, batches_per_step: int) -> None:
+    def __init__(
+        self, loader: Iterable[Any], device: torch.device, batches_per_step: int, sharding: Any
+    ) -> None:
+        self._sharding = sharding
         self._loader, self._device, self._batches_per_step = loader, device, batches_per_step
         self._batches = iter(loader)
         self._count = 0
@@ -35,7 +38,7 @@ class PerDeviceLoader:
                 torch_xla.sync()
             raise
         self._count += 1
-        return _containers.map_tensors(lambda tensor: tensor.to(self._device), batch)
+        return _containers.send(batch, self._device, self._sharding)
 
     next = __next__
 
@@ -64,7 +67,9 @@ class ParallelLoader:
                 f"batches_per_execution is {batches_per_execution}, but must be positive"
             )
         self._device = torch.device(devices[0])
-        self._pass = PerDeviceLoader(cpu_loader, self._device, batches_per_execution)
+        self._pass = PerDeviceLoader(
+            cpu_loader, self._device, batches_per_execution, input_sharding
+        )
 
     def per_device_loader(self, device: torch.device | str) -> PerDeviceLoader:
         asked = torch.device(device)

@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from quickmatch.distributed import ZeroOptimizer
+from quickmatch.distributed.group import wide_dtype
 from torch_xla.core._replicas import Groups, own_group
 
 # These choose how XLA lays out and combines collectives, and must not reach the base optimizer.
@@ -25,6 +26,8 @@ class ZeroRedundancyOptimizer(ZeroOptimizer):
         grad_norm_groups: Groups = None,
         lazy_init: bool = False,
         save_master_weights: bool = False,
+        use_grad_acc_hook: bool = False,
+        higher_cc_precision: bool = False,  # half types are summed in float32 in any case
         **defaults: Any,
     ) -> None:
         self._sharding_groups, self._is_lazy = sharding_groups, lazy_init
@@ -37,6 +40,9 @@ class ZeroRedundancyOptimizer(ZeroOptimizer):
             norm_group=own_group(grad_norm_groups) if grad_norm_groups else None,
             **{name: value for name, value in defaults.items() if name not in _TUNING},
         )
+        if use_grad_acc_hook:
+            for parameter in self._parameters():  # microbatches then add up without rounding
+                parameter.grad_dtype = optimizer_dtype or wide_dtype(parameter.dtype)
 
     def _start(self) -> None:
         if not self._is_lazy:

@@ -88,11 +88,16 @@ def broadcast_(tensors: Iterable[Tensor], root: int = 0, group: Group | None = N
         _replace(list(tensors), lambda flat, note: ranks.broadcast(flat, root, note))
 
 
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether it is a DTensor, whose gradient has been reduced by the end of the backward pass."""
+    return hasattr(parameter, "placements")
+
+
 def average_gradients(parameters: Iterable[Tensor], group: Group | None = None) -> None:
     """Replaces each gradient with its mean over the ranks, which must have the same ones."""
     ranks = group or Group()
     if ranks.size > 1:
-        gradients = [parameter.grad for parameter in parameters]
+        gradients = [parameter.grad for parameter in parameters if not is_sharded(parameter)]
         note = f", the gradients {fingerprint([each is None for each in gradients])}"
         present = [each for each in gradients if each is not None]
         all_reduce_(present, "sum", 1 / ranks.size, ranks, note)

@@ -1,18 +1,20 @@
 """A group of ranks, and the primitive collectives from which all the others are built."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from quickmatch import _C
 from quickmatch.distributed import job
 
 OPS = ("sum", "mul", "min", "max", "and", "or", "xor")
-DEFAULT_TIMEOUT = timedelta(minutes=30)
+_DEFAULT_SECONDS = 1800.0  # torch.compile cannot trace a timedelta
+DEFAULT_TIMEOUT = timedelta(seconds=_DEFAULT_SECONDS)
 
 # Gloo cannot reduce these dtypes, so they are converted first.
 _REDUCED_AS = {torch.bool: torch.uint8, torch.int16: torch.int32}
@@ -20,6 +22,47 @@ _ON_BOOLEANS = {"sum": "or", "mul": "and"}
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
 _INTEGERS = (*_REDUCED_AS, torch.uint8, torch.int8, torch.int32, torch.int64)
+
+
+_library = torch.library.Library("quickmatch_distributed", "DEF")
+_library.define(
+    "collective(Tensor flat, str name, int[] ranks, float timeout, str op, str note, int root,"
+    " int[] starts, int[] sends, int[] receives) -> Tensor"
+)
+
+
+def _collective(
+    flat: Tensor,
+    name: str,
+    ranks: Sequence[int],
+    timeout: float,
+    op: str,
+    note: str,
+    root: int,
+    *parts: Sequence[int],
+) -> Tensor:
+    """An operator, so that torch.compile can keep it in its graph."""
+    to, limit = job.join().communicator(tuple(ranks)), timedelta(seconds=timeout)
+    if name == "all_reduce":
+        return to.all_reduce(flat, op, note, limit)
+    if name == "broadcast":
+        return to.broadcast(flat, root, note, limit)
+    if name in ("send", "recv"):
+        return to.message(flat, name == "send", root, note, limit)
+    return to.exchange(name, flat, parts[0], parts[1], parts[2], op, note, limit)
+
+
+def _fake_collective(flat: Tensor, name: str, *arguments: Any) -> Tensor:
+    op, receives = arguments[2], arguments[-1]
+    if not receives:
+        return flat.new_empty(0 if name == "send" else flat.shape)
+    if op:
+        return flat.new_empty(receives[0], dtype=wide_dtype(flat.dtype))
+    return flat.new_empty(sum(receives))
+
+
+_library.impl("collective", _collective, "CompositeExplicitAutograd")
+_library.impl("collective", _fake_collective, "Meta")
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -58,6 +101,7 @@ class Group:
         self.size = len(self.ranks)
         self.index = self.index_of(job.rank())
         self.timeout = timeout
+        self._seconds = _DEFAULT_SECONDS if timeout is DEFAULT_TIMEOUT else timeout.total_seconds()
 
     def __repr__(self) -> str:
         return f"Group({list(self.ranks)})"
@@ -76,7 +120,7 @@ class Group:
             op = _ON_BOOLEANS.get(op, op)
         carried = tensor.to(_REDUCED_AS.get(tensor.dtype, tensor.dtype))
         note = note or str(list(tensor.shape))
-        result = self._record(carried, lambda to, flat: to.all_reduce(flat, op, note, self.timeout))
+        result = self._record("all_reduce", carried, note, op)
         return result.view(tensor.shape).to(tensor.dtype)
 
     def broadcast(self, tensor: Tensor, root: int, note: str = "") -> Tensor:
@@ -84,10 +128,7 @@ class Group:
         note = f"{note or list(tensor.shape)} from rank {root}"
         # Only the root's value is worth computing.
         source = tensor if index == self.index else tensor.new_empty(tensor.shape)
-        result = self._record(
-            source, lambda to, flat: to.broadcast(flat, index, note, self.timeout)
-        )
-        return result.view(tensor.shape)
+        return self._record("broadcast", source, note, root=index).view(tensor.shape)
 
     def all_gather(self, tensor: Tensor, counts: Sequence[int], note: str) -> Tensor:
         """All ranks' elements, flat and in order. Rank i has `counts[i]` of them."""
@@ -117,9 +158,8 @@ class Group:
     def message(self, tensor: Tensor, is_sent: bool, peer: int, channel: str) -> Tensor:
         """Sends `tensor` without waiting, or receives one like it, flat. It needs a mailbox."""
         source = tensor if is_sent else tensor.new_empty(tensor.shape)
-        index = self.index_of(peer)
         return self._record(
-            source, lambda to, flat: to.message(flat, is_sent, index, channel, self.timeout)
+            "send" if is_sent else "recv", source, channel, root=self.index_of(peer)
         )
 
     def _exchange(
@@ -134,20 +174,23 @@ class Group:
     ) -> Tensor:
         if self.size == 1 and not sends[0] == receives[0] <= tensor.numel():
             raise ValueError(f"{name} would send {sends[0]} elements and receive {receives[0]}")
-        result = self._record(
-            tensor,
-            lambda to, flat: to.exchange(
-                name, flat, starts, sends, receives, op, note, self.timeout
-            ),
-        )
+        result = self._record(name, tensor, note, op, parts=(starts, sends, receives))
         return result if self.size > 1 else result[: receives[0]]
 
     def _record(
-        self, tensor: Tensor, call: Callable[["_C.Communicator", Tensor], Tensor]
+        self,
+        name: str,
+        tensor: Tensor,
+        note: str,
+        op: str = "",
+        root: int = 0,
+        parts: Sequence[Sequence[int]] = ((), (), ()),
     ) -> Tensor:
         flat = tensor.detach().reshape(-1)
         if self.size == 1:
             return flat.clone()
         # A CPU tensor also goes through the device, to keep its order among pending collectives.
         on_device = flat.to("xla").resolve_conj().resolve_neg().contiguous()
-        return call(job.join().communicator(self.ranks), on_device).to(tensor.device)
+        call = torch.ops.quickmatch_distributed.collective if is_compiling() else _collective
+        result = call(on_device, name, self.ranks, self._seconds, op, note, root, *parts)
+        return result.to(tensor.device)

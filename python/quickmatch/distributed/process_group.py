@@ -101,6 +101,8 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def _reduction(self, options: Any) -> tuple[str, float]:
         name = options.reduceOp.op.name if options else "SUM"
+        if name == "PREMUL_SUM":
+            return "sum", float(options.reduceOp.__getstate__()[1])
         if name not in _OPS:
             raise NotImplementedError(f"the xla backend does not have the reduction {name}")
         return _OPS[name], 1 / self._group.size if name == "AVG" else 1
@@ -255,6 +257,12 @@ def _create(options: Any, _: object) -> ProcessGroupXla:
         own.communicator(everyone.ranks).open_mailbox()
     members = ranks or (None if options.group_size > 1 else [job.rank()])
     return ProcessGroupXla(options.store, Group(members, options.timeout))
+
+
+def ensure_default() -> None:
+    """Starts the default process group, unless the program has."""
+    if not dist.is_initialized():
+        dist.init_process_group("xla", init_method="xla://")
 
 
 dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla", "cpu"])
