@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 
 import quickmatch
-from torch_xla import _unsupported
+from torch_xla import _unsupported, backends
 from torch_xla.debug import metrics
 
 __getattr__ = _unsupported.missing_names(__name__)
 
+_xla_set_mat_mul_precision = backends.set_mat_mul_precision
+_xla_get_mat_mul_precision = backends.get_mat_mul_precision
 _xla_metrics_report = metrics.metrics_report
 _get_xla_tensors_hlo = quickmatch.dump.hlo
 _get_xla_tensors_text = quickmatch.dump.text
@@ -33,8 +35,7 @@ def _xla_sync_multi(
         quickmatch.sync()
 
 
-def _xla_set_mat_mul_precision(name: str) -> None:
-    """Below the highest, a plugin's float32 matmuls may use TF32."""
-    if name not in ("default", "high", "highest"):
-        raise ValueError(f"the precision is {name!r}, but must be default, high or highest")
-    torch.backends.cuda.matmul.allow_tf32 = name != "highest"
+def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
+    from torch_xla.distributed.spmd.xla_sharded_tensor import sharding_of  # which needs NumPy
+
+    return str(sharding_of(tensor) or "")

@@ -7,6 +7,7 @@ import torch
 
 from torch_xla import _XLAC, _settings, _unsupported, runtime
 from torch_xla._steps import compile, step, sync
+from torch_xla.distributed import xla_backend as _xla_backend  # noqa: F401
 from torch_xla.distributed.xla_multiprocessing import launch
 
 __all__ = [

@@ -11,9 +11,8 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-import quickmatch
 from quickmatch import _C
 from torch_xla import _settings
 
@@ -66,6 +65,7 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
 
 
 _graphs_of_blocks: dict[Hashable, set[int]] = {}
+_graphs_of_functions: Any = WeakIdKeyDictionary()  # by the function, or a method's object
 
 
 @contextlib.contextmanager
@@ -114,6 +114,9 @@ def compile(
         # A `with` statement calls this function again at each step.
         caller = sys._getframe(1)
         seen = _graphs_of_blocks.setdefault(name or (caller.f_code, caller.f_lasti), seen)
+    elif max_different_graphs is not None:
+        by_method = _graphs_of_functions.setdefault(getattr(f, "__self__", f), {})
+        seen = by_method.setdefault(getattr(f, "__func__", None), seen)
     label = name or str(getattr(f, "__name__", "the compiled block"))
     step = _one_step(full_graph, label, max_different_graphs, seen)
     return step if f is None else step(f)

@@ -2,19 +2,23 @@
 
 import dis
 import importlib.abc
+import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 
 def _message(name: str) -> str:
     return f"{name} is not supported by Quickmatch. Its docs/migrating.md lists what is."
 
 
-def missing_names(module: str) -> Callable[[str], NoReturn]:
-    """Returns a module-level `__getattr__` that raises our error for any name."""
+def missing_names(module: str) -> Callable[[str], Any]:
+    """Returns a module-level `__getattr__` that imports a submodule, or else raises our error."""
 
-    def refuse(name: str) -> NoReturn:
+    def refuse(name: str) -> Any:
+        is_package = "__path__" in vars(sys.modules[module])
+        if is_package and name.isidentifier() and importlib.util.find_spec(f"{module}.{name}"):
+            return importlib.import_module(f"{module}.{name}")
         # `from module import name` would replace the message of an AttributeError with its own.
         caller = sys._getframe(1)
         is_import = caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]

@@ -1,6 +1,9 @@
 """Programs that were written for PyTorch/XLA, and frameworks that look for it."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 from examples import torch_xla_script
-from support import ROOT, graphs_run, script_output
+from support import PYTHONPATH, ROOT, graphs_run, script_output
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 
@@ -44,6 +47,36 @@ def test_a_loaded_model_moves_to_the_device_and_changes_mode(tmp_path):
     for moved in (model.to("xla"), hf.AutoModel.from_pretrained(tmp_path, device_map="xla")):
         actual = moved.train()(tokens.to("xla")).last_hidden_state
         torch.testing.assert_close(actual.cpu(), expected)
+
+
+def trained(framework, directory, ranks=1, **options):
+    command = [sys.executable, ROOT / "tests/compat/trainers.py", framework, directory]
+    finished = subprocess.run(
+        [*command, json.dumps(options)],
+        env={**os.environ, "PYTHONPATH": PYTHONPATH, "CPU_NUM_DEVICES": str(ranks)},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert finished.returncode == 0, finished.stderr
+    run = json.loads(next(x for x in finished.stdout.splitlines() if x.startswith('{"devices')))
+    assert run["losses"][-1] < 0.9 * run["losses"][0]
+    return run
+
+
+def test_trainer_has_the_cpus_losses_on_two_ranks_with_and_without_fsdp(tmp_path):
+    on_cpu = trained("hugging_face", tmp_path / "cpu", use_cpu=True)
+    assert on_cpu["devices"] == ["cpu"]
+    for name, options in ("plain", {}), ("fsdp", {"fsdp": True}):
+        run = trained("hugging_face", tmp_path / name, ranks=2, **options)
+        assert (run["devices"], run["sharded"]) == (["xla"], bool(options))
+        assert run["losses"] == pytest.approx(on_cpu["losses"], abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"precision": "bf16-mixed"}, {"devices": 2}])
+def test_lightning_trains_on_the_device(options, tmp_path):
+    assert trained("lightning", tmp_path, accelerator="xla", **options)["devices"] == ["xla"]
 
 
 def fine_tune(*arguments, **environment):

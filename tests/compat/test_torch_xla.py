@@ -55,12 +55,12 @@ def test_lightnings_probes_find_no_tpu():
 
 
 def test_what_is_not_supported_says_so():
-    with pytest.raises(AttributeError, match=r"xla_model\.send is not supported by Quickmatch"):
-        xm.send()
+    with pytest.raises(AttributeError, match=r"xla_model\.ToXlaTensorArena is not supported by"):
+        xm.ToXlaTensorArena()
     with pytest.raises(ImportError, match=r"xla_builder\.Op is not supported"):
         from torch_xla.core.xla_builder import Op  # noqa: F401
-    with pytest.raises(ImportError, match=r"distributed\.fsdp is not supported"):
-        import torch_xla.distributed.fsdp  # noqa: F401
+    with pytest.raises(ImportError, match=r"tf_saved_model_integration is not supported"):
+        import torch_xla.tf_saved_model_integration  # noqa: F401
     assert not hasattr(xr, "nothing") and importlib.util.find_spec("torch_xla.nothing") is None
 
 
@@ -315,7 +315,7 @@ def test_mixed_precision_steps_are_one_graph():
     assert (y.dtype, scaler.get_scale(), torch.equal(*weights)) == (torch.bfloat16, 2.0, True)
 
 
-def test_scan_and_checkpoint_are_plain_loops_with_gradients():
+def test_short_loops_and_checkpoints_have_gradients():
     layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(2))
 
     def program(device):
@@ -361,8 +361,6 @@ def test_sharding_on_one_device_checks_its_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             xs.mark_sharding(x, mesh, spec)
-    with pytest.raises(NotImplementedError, match="several devices"):
-        xs.Mesh([0, 1], (2,))
 
 
 def test_a_trace_has_the_users_names_and_the_kernels(tmp_path):

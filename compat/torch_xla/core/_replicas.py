@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 import torch_xla
 from quickmatch import distributed
-from quickmatch.distributed.buckets import scaled
+from quickmatch.distributed.buckets import is_sharded, scaled
+from quickmatch.distributed.process_group import ensure_default
 from torch_xla.core._loading import load_safely
 
 __all__ = [
@@ -26,7 +27,9 @@ __all__ = [
     "REDUCE_SUM",
     "_fetch_gradients",
     "all_gather",
+    "all_gather_bucketized",
     "all_reduce",
+    "all_reduce_bucketized_gradients",
     "all_to_all",
     "broadcast_master_param",
     "collective_broadcast",
@@ -37,10 +40,14 @@ __all__ = [
     "master_print",
     "mesh_reduce",
     "optimizer_step",
+    "recv",
     "reduce_gradients",
     "reduce_scatter",
+    "reduce_scatter_bucketized",
     "rendezvous",
+    "send",
     "set_replication",
+    "xla_rendezvous",
     "xrt_world_size",
 ]
 
@@ -162,6 +169,49 @@ def reduce_scatter(
     return _each(input, output, share)
 
 
+def all_gather_bucketized(*args: Any, bucket_cap_mb: float = 0, **kwargs: Any) -> Any:
+    """`all_gather` of a list. Each tensor is a collective of its own."""
+    return all_gather(*args, **_with_list_named("value", kwargs))
+
+
+def reduce_scatter_bucketized(*args: Any, bucket_cap_mb: float = 0, **kwargs: Any) -> Any:
+    """`reduce_scatter` of a list. Each tensor is a collective of its own."""
+    return reduce_scatter(*args, **_with_list_named("input", kwargs))
+
+
+def _with_list_named(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name if key == "input_list" else key: value for key, value in kwargs.items()}
+
+
+def all_reduce_bucketized_gradients(
+    gradients: list[Tensor],
+    scale: float,
+    groups: Groups,
+    pin_layout: bool,
+    bucket_cap_mb: float = 0,
+) -> None:
+    all_reduce(REDUCE_SUM, gradients, scale, groups)
+
+
+def _other_rank() -> int:
+    if distributed.world_size() != 2:
+        raise NotImplementedError(
+            "a channel names no peer, so it needs exactly two ranks: use torch.distributed.send"
+        )
+    ensure_default()
+    return 1 - distributed.rank()
+
+
+def send(value: Tensor, channel_id: int) -> Tensor:
+    torch.distributed.send(value, _other_rank(), tag=channel_id)
+    return value
+
+
+def recv(output: Tensor, channel_id: int) -> Tensor:
+    torch.distributed.recv(output, _other_rank(), tag=channel_id)
+    return output
+
+
 def all_to_all(
     value: Tensor,
     split_dimension: int,
@@ -194,7 +244,9 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _fetch_gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [p.grad.detach() for p in _parameters(optimizer) if p.grad is not None]
+    return [
+        p.grad.detach() for p in _parameters(optimizer) if p.grad is not None and not is_sharded(p)
+    ]
 
 
 def reduce_gradients(optimizer: Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
@@ -221,6 +273,12 @@ def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = (
         raise TypeError(f"the payload must be bytes, but it is {type(payload).__name__}")
     data = payload.encode() if isinstance(payload, str) else payload
     return distributed.all_gather_bytes(data, distributed.Group(replicas or None))
+
+
+def xla_rendezvous(
+    payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None
+) -> list[bytes]:
+    return rendezvous(tag or "", payload, ordinals or ())
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:

@@ -13,7 +13,7 @@ from quickmatch import distributed
 from quickmatch.distributed import SyncBatchNorm
 from torch_xla.core import _replicas
 
-__all__ = ["SyncBatchNorm", "all_gather", "all_reduce"]
+__all__ = ["SyncBatchNorm", "all_gather", "all_reduce", "distributed_mm"]
 
 
 class _AllReduce(torch.autograd.Function):
@@ -46,3 +46,18 @@ def all_gather(value: Tensor, dim: int = 0) -> Tensor:
     start = distributed.rank() * own.size(dim)
     gathered = distributed.all_gather(own.detach(), dim)
     return gathered.slice_scatter(own, dim, start, start + own.size(dim))
+
+
+def distributed_mm(w: Tensor, x: Tensor, split: int = 1) -> Tensor:
+    """`W @ x`, where each rank has its own `x`, and `w` is its share of the columns of `W`.
+
+    The columns of `x` are taken in `split` parts, which bounds the memory for gathering them.
+    """
+    rank, size, width = distributed.rank(), distributed.world_size(), w.size(1)
+    if x.size(0) != size * width or x.size(1) % split:
+        raise ValueError(f"x needs {size * width} rows, and columns that divide into {split}")
+    results = []
+    for part in x.chunk(split, 1):
+        rows = all_gather(part, 1).narrow(0, rank * width, width)
+        results.append(all_reduce("sum", w @ rows).chunk(size, 1)[rank])
+    return torch.cat(results, 1)

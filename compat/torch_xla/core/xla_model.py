@@ -2,18 +2,18 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import IO, Any
 
 import torch
 
 import quickmatch
 import torch_xla
-from quickmatch import _C, _patches
+from quickmatch import _C, _export, _patches
 from quickmatch._placeholders import pending_tensors
 from torch_xla import _containers, _unsupported, runtime
 from torch_xla._steps import add_step_closure as add_step_closure
-from torch_xla.core import _saving
+from torch_xla.core import _replicas, _saving
 from torch_xla.core._random_state import fork_rng as fork_rng
 from torch_xla.core._random_state import get_rng_state as get_rng_state
 from torch_xla.core._random_state import set_rng_state as set_rng_state
@@ -59,6 +59,31 @@ def get_stablehlo(tensors: Iterable[torch.Tensor] | None = None) -> str:
     return quickmatch.dump.stablehlo(pending_tensors() if tensors is None else tensors)
 
 
+def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | None = None) -> bytes:
+    """The same as a portable artifact. This needs jaxlib."""
+    return _export.bytecode(get_stablehlo(tensors))
+
+
+def xla_device_kind(device: Device | None = None) -> str:
+    torch.xla.set_device(device)  # type: ignore[attr-defined]
+    return quickmatch.backends.description().partition("(")[2].removesuffix(")") or "cpu"
+
+
+def xla_replication_devices(local_devices: Iterable[Device] | None = None) -> list[str]:
+    return [f"{runtime.device_type()}:{rank}" for rank in range(runtime.world_size())]
+
+
+def do_on_ordinals(
+    target: Callable[..., Any], data: Any = (), ordinals: Container[int] = (0,)
+) -> Any:
+    """Calls `target(*data)` on these ranks, with the tensors on the CPU. All ranks must call it."""
+    is_chosen = runtime.global_ordinal() in ordinals
+    on_host = _maybe_convert_to_cpu(data, convert=is_chosen)
+    result = target(*on_host) if is_chosen else None
+    _replicas.rendezvous("do_on_ordinals")
+    return result
+
+
 def get_memory_info(device: Device | None = None) -> dict[str, int]:
     """`bytes_used` counts the tensors that have values, and no cache or temporary."""
     if xla_device_hw(device or "xla") != "CPU":
@@ -88,9 +113,7 @@ def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
 def send_cpu_data_to_device(datas: Any, device: Device, input_sharding: Any = None) -> Any:
     """Copies nested containers to the device. A bare tensor comes back in a list, as upstream."""
     nest = [datas] if isinstance(datas, torch.Tensor) else datas
-    return _containers.map_tensors(
-        lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, nest
-    )
+    return _containers.send(nest, device, input_sharding)
 
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:

@@ -103,7 +103,7 @@ def cast_by_type_names() -> None:
 def construct_like_sparse_tensors() -> None:
     @wraps(Tensor, "new")
     def _(original: Callable[..., Tensor], self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not (self.is_xla and self.is_sparse):
+        if not (self.device.type == "xla" and self.is_sparse):
             return original(self, *args, **kwargs)
         if args and isinstance(args[0], Tensor):
             return torch.sparse_coo_tensor(*args, **kwargs, check_invariants=False)

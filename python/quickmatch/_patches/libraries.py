@@ -1,10 +1,12 @@
-"""Patches of Hugging Face's libraries and of torchao."""
+"""Patches of Hugging Face's libraries, Lightning and torchao."""
 
 import importlib
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,9 @@ from torch import Tensor
 from quickmatch import _subclass_replay
 from quickmatch._after_import import after_import
 from quickmatch._patches.table import row, wraps
+
+# What `give_accelerate_a_local_rank` has added to the environment.
+_invented_variables: set[str] = set()
 
 
 @row(
@@ -38,8 +43,104 @@ def pass_hub_kernels_device_check() -> None:
     on_import=False,
 )
 def give_accelerate_a_local_rank(local_rank: int) -> None:
-    if "accelerate.state" in sys.modules:
-        os.environ.setdefault("LOCAL_RANK", str(local_rank))
+    if "accelerate.state" in sys.modules and "LOCAL_RANK" not in os.environ:
+        os.environ["LOCAL_RANK"] = str(local_rank)
+        _invented_variables.add("LOCAL_RANK")
+
+
+@row(
+    "accelerate.state.PartialState",
+    "accelerate and transformers take the device whenever torch_xla is installed, even when they "
+    "are asked for the CPU.",
+)
+def stay_on_the_cpu_when_asked() -> None:
+    # Each library's module that looks for torch_xla, its switch, and that switch's value for off.
+    switches = [
+        ("accelerate.utils.imports", "_torch_xla_available", False),
+        ("transformers.utils.import_utils", "USE_TORCH_XLA", "0"),
+    ]
+    usual: dict[str, Any] = {}
+
+    def patch(module: Any) -> None:
+        @wraps(module.PartialState, "__init__")
+        def _(original: Callable[..., None], self: Any, cpu: bool = False, **kwargs: Any) -> None:
+            for name, switch, off in [] if self._shared_state else switches:
+                if hasattr(library := sys.modules.get(name), switch):
+                    on = usual.setdefault(name, getattr(library, switch))
+                    setattr(library, switch, off if cpu else on)
+                    library.is_torch_xla_available.cache_clear()  # type: ignore[union-attr]
+            while cpu and not self._shared_state and _invented_variables:
+                os.environ.pop(_invented_variables.pop(), None)  # or it would look for other ranks
+            original(self, cpu, **kwargs)
+
+    after_import("accelerate.state", patch)
+
+
+@row(
+    "transformers.Trainer._wrap_model and TrainingArguments._process_fsdp_args",
+    "On this device Trainer has only PyTorch/XLA's FSDP, which it does not choose by itself. With "
+    "that it puts off making its optimizer, and then never does.",
+)
+def let_trainer_shard() -> None:
+    def patch_arguments(module: Any) -> None:
+        def prefer_xla(original: Callable[..., Any], self: Any) -> Any:
+            if self.fsdp and module.is_torch_xla_available() and not self.use_cpu:
+                given = self.fsdp_config or {}
+                given = json.loads(Path(given).read_bytes()) if isinstance(given, str) else given
+                self.fsdp_config = {"xla": True, **given}
+            return original(self)
+
+        if hasattr(module.TrainingArguments, "_process_fsdp_args"):  # another release lacks it
+            wraps(module.TrainingArguments, "_process_fsdp_args")(prefer_xla)
+
+    def patch_trainer(module: Any) -> None:
+        @wraps(module.Trainer, "_wrap_model")
+        def _(
+            original: Callable[..., Any], self: Any, model: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            if self.is_fsdp_xla_enabled and type(model).__module__.startswith("torch_xla."):
+                return model
+            wrapped = original(self, model, *args, **kwargs)
+            if self.is_fsdp_xla_enabled and wrapped is not model and self.optimizer is None:
+                self.create_optimizer()
+            return wrapped
+
+    after_import("transformers.training_args", patch_arguments)
+    after_import("transformers.trainer", patch_trainer)
+
+
+@row(
+    "lightning.pytorch.trainer.connectors.accelerator_connector._AcceleratorConnector",
+    "Lightning's own XLA accelerator counts TPU chips. For an accelerator from elsewhere, it "
+    "chooses a strategy for the CPU and autocast for CUDA.",
+)
+def register_with_lightning() -> None:
+    def patch(module: Any) -> None:
+        package = module.__name__.partition(".trainer")[0]
+        ours = importlib.import_module("quickmatch._frameworks.lightning")
+        accelerator = ours.accelerator_class(package)
+        single, parallel = ours.strategy_classes(package)
+        module.AcceleratorRegistry.register("xla", accelerator, "Quickmatch's device")
+        module.StrategyRegistry.register("quickmatch", single)
+        module.StrategyRegistry.register("quickmatch_ddp", parallel)
+
+        @wraps(module._AcceleratorConnector, "_choose_strategy")
+        def _(original: Callable[..., Any], self: Any) -> Any:
+            if not isinstance(self.accelerator, accelerator):
+                return original(self)
+            is_parallel = self._num_nodes_flag * len(self._parallel_devices) > 1
+            return "quickmatch_ddp" if is_parallel else "quickmatch"
+
+        @wraps(module._AcceleratorConnector, "_check_and_init_precision")
+        def _(original: Callable[..., Any], self: Any) -> Any:
+            is_mixed = self._precision_flag in ("16-mixed", "bf16-mixed")
+            if not isinstance(self.accelerator, accelerator) or not is_mixed:
+                return original(self)
+            scaler = torch.amp.GradScaler("xla") if self._precision_flag == "16-mixed" else None
+            return module.MixedPrecision(self._precision_flag, "xla", scaler)
+
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        after_import(f"{package}.trainer.connectors.accelerator_connector", patch)
 
 
 @row(
@@ -53,7 +154,7 @@ def page_continuous_batches() -> None:
             return
 
         def integration() -> Any:
-            return importlib.import_module("quickmatch._continuous_batching")
+            return importlib.import_module("quickmatch._frameworks.continuous_batching")
 
         @wraps(manager, "switch_to_cb_friendly_attn")
         def _(original: Callable[..., None], self: Any, model: Any, *args: Any) -> None:

@@ -54,5 +54,5 @@ def is_on_device(value: object) -> bool:
 
 
 def is_plain_device_tensor(tensor: Tensor) -> bool:
-    is_dense = tensor.is_xla and tensor.layout is torch.strided
-    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    is_dense = tensor.device.type == "xla" and tensor.layout is torch.strided
+    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__

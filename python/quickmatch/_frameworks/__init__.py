@@ -1,0 +1,1 @@
+"""What other libraries need from a device. Each module is imported only after its library."""
