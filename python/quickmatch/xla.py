@@ -5,6 +5,7 @@ random state here read and write that generator.
 """
 
 import contextlib
+import time
 
 import torch
 
@@ -52,6 +53,97 @@ def synchronize(device: Device = None) -> None:
     _check(device)
     _C.sync()
     _C.wait_for_backend()
+
+
+class Event:
+    """The device runs everything in order, so an event has nothing to wait for but the host."""
+
+    def __init__(self, enable_timing: bool = False, *args: object, **kwargs: object) -> None:
+        self._is_timed, self._time = enable_timing, 0.0
+
+    def record(self, stream: object = None) -> None:
+        """If the event is timed, this runs the pending operations."""
+        if self._is_timed:
+            synchronize()
+            self._time = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """In milliseconds."""
+        if not (self._time and end_event._time):
+            raise RuntimeError("both events must be made with enable_timing=True, and be recorded")
+        return 1e3 * (end_event._time - self._time)
+
+    def wait(self, stream: object = None) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """Reading a tensor waits for it, so there is no need to break the graph here."""
+
+
+class Stream(contextlib.nullcontext[None]):
+    """All streams are the one on which the device runs everything."""
+
+    stream_id = device_index = 0
+    device = torch.device("xla", 0)
+    device_type = torch._C._autograd.DeviceType.XLA.value
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__()
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def wait_stream(self, stream: "Stream") -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        synchronize()
+
+
+_stream = Stream()
+
+
+def current_stream(device: Device = None) -> Stream:
+    _check(device)
+    return _stream
+
+
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def memory_allocated(device: Device = None) -> int:
+    """Runs the pending operations, and returns the bytes that the device then holds."""
+    synchronize(device)
+    return _C.allocated_bytes()
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    """The most that it has held, a graph's temporaries included, since the last reset."""
+    synchronize(device)
+    return _C.peak_allocated_bytes()
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    synchronize(device)
+    _C.reset_peak_allocated_bytes()
+
+
+def empty_cache() -> None:
+    """Gives freed memory, which the device keeps for reuse, back to the system."""
+    synchronize()
+    _C.release_cached_memory()
 
 
 def manual_seed(seed: int) -> None:

@@ -4,6 +4,7 @@ test_patches.py runs this file as a script, which prints each program's outcomes
 patches cannot be undone, so the script imports Quickmatch with none applied, and forks each run.
 """
 
+import contextlib
 import copy
 import importlib
 import io
@@ -12,6 +13,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -124,6 +126,137 @@ def swap_bytes_on_the_host() -> None:
     x = torch.tensor([1], dtype=torch.int16).to("xla")
     x.untyped_storage().byteswap(torch.int16)
     assert x.item() == 256
+
+
+@program
+def share_with_numpy() -> None:
+    assert numpy.asarray(torch.ones(2).to("xla")).tolist() == [1, 1]
+
+
+@program
+def time_the_computation() -> None:
+    x = torch.ones(2).to("xla")
+    importlib.import_module("torch.utils.benchmark").Timer("x + 1", globals={"x": x}).timeit(5)
+    assert graphs_run() >= 5
+
+
+def call_operator(name: str, *arguments: object) -> object:
+    importlib.import_module(f"torch._higher_order_ops.{name}")
+    return getattr(torch.ops.higher_order, name)(*arguments)
+
+
+@program
+def keep_branches_in_the_graph() -> None:
+    x = torch.ones(()).to("xla")
+    call_operator("cond", x > 0, lambda x: (x + 1,), lambda x: (x - 1,), (x,))
+    assert graphs_run() == 0
+
+
+@program
+def keep_while_loops_in_the_graph() -> None:
+    call_operator(
+        "while_loop", lambda x: x < 3, lambda x: (x + 1,), (torch.ones(()).to("xla"),), ()
+    )
+    assert graphs_run() == 0
+
+
+@program
+def keep_scans_in_the_graph() -> None:
+    calls, xs = [], torch.ones(50).to("xla")
+    call_operator("scan", lambda c, x: calls.append(1) or [c + x, c + x], [xs[0]], [xs], ())
+    assert len(calls) < 10
+
+
+def mesh_of_one() -> object:
+    return dist.init_device_mesh("xla", (1,))
+
+
+def dtensor() -> torch.Tensor:
+    module = importlib.import_module("torch.distributed.tensor")
+    return module.distribute_tensor(torch.ones(2), mesh_of_one(), [module.Shard(0)])
+
+
+@program
+def give_meshes_process_groups() -> None:
+    assert mesh_of_one().get_group().size() == 1
+
+
+@program
+def distribute_as_dtensors() -> None:
+    assert dtensor().to_local().is_xla
+
+
+@program
+def seed_each_shard() -> None:
+    assert dtensor().uniform_().full_tensor().max() < 1
+
+
+@program
+def resize_storages() -> None:
+    x = torch.arange(4.0).to("xla")
+    x.untyped_storage().resize_(8)
+    assert x[:2].tolist() == [0, 1]
+
+
+@program
+def shard_fully_on_the_device() -> None:
+    mesh_of_one()
+    layer = importlib.import_module("torch.distributed.fsdp").fully_shard(torch.nn.Linear(2, 2))
+    assert layer.weight.is_xla
+
+
+def train_two_replicated_steps(index: int) -> None:
+    importlib.import_module("quickmatch.distributed.process_group").ensure_default()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to("xla"))
+    for _ in range(2):
+        with importlib.import_module("torch_xla").compile(full_graph=True):
+            model(torch.ones(2, device="xla")).sum().backward()
+
+
+@program
+def let_ddp_reorder_its_buckets() -> None:
+    launch = importlib.import_module("quickmatch.distributed").launch
+    launch(train_two_replicated_steps, processes=2, start_method="fork")
+
+
+@program
+def replace_checkpoints_atomically() -> None:
+    checkpoint = importlib.import_module("torch.distributed.checkpoint")
+    state = {"x": torch.ones(2).to("xla")}
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.save(state, checkpoint_id=folder)
+        with mock.patch("torch.save", side_effect=OSError), contextlib.suppress(BaseException):
+            checkpoint.save(state, checkpoint_id=folder)
+        checkpoint.load(state, checkpoint_id=folder)
+
+
+@program
+def describe_shards() -> None:
+    importlib.import_module("torch_xla.distributed.spmd")
+    assert torch.ones(2).to("xla").sharding_spec == ""
+
+
+@program
+def stay_on_the_cpu_when_asked() -> None:
+    importlib.import_module("torch_xla")
+    accelerate = importlib.import_module("accelerate")
+    os.environ.pop("LOCAL_RANK", None)  # which an earlier test may have made a patch set
+    assert accelerate.PartialState().device.type == "xla"
+    accelerate.PartialState._reset_state()
+    assert accelerate.PartialState(cpu=True).backend is None
+
+
+@program
+def let_trainer_shard() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = importlib.import_module("transformers").TrainingArguments(folder, fsdp=True)
+    assert arguments.fsdp_config["xla"]
+
+
+@program
+def register_with_lightning() -> None:
+    trainer = importlib.import_module("pytorch_lightning").Trainer(accelerator="xla", logger=False)
+    assert trainer.strategy.root_device.type == "xla"
 
 
 @program

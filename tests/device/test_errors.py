@@ -209,8 +209,3 @@ def test_mixing_devices_is_refused():
 def test_what_is_unsupported_says_so_by_name(kind, program):
     with pytest.raises(NotImplementedError, match=f"does not support {kind} tensors"):
         program()
-
-
-def test_memory_is_not_shared_through_dlpack():
-    with pytest.raises(BufferError, match="cannot share its memory"):
-        torch.from_dlpack(ones("xla", 2))

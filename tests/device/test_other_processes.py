@@ -52,11 +52,8 @@ def test_sharing_memory_is_refused():
     assert not model.weight.is_shared()
 
 
-def test_dlpack_gives_a_copy_on_the_cpu_when_asked_for_one():
+def test_dlpack_aliases_the_tensor_unless_a_copy_is_asked_for():
     x = torch.arange(6.0).view(2, 3).to("xla").T + 1
-    assert x.__dlpack_device__() == (torch.utils.dlpack.DLDeviceType.kDLExtDev, 0)
-    assert numpy.from_dlpack(x, device="cpu").tolist() == x.tolist()
-
-    for options in ({}, {"device": "cpu", "copy": False}):
-        with pytest.raises(BufferError, match="cannot share its memory"):
-            numpy.from_dlpack(x, **options)
+    copied, shared = numpy.from_dlpack(x, copy=True), numpy.from_dlpack(x)
+    x.neg_()
+    assert shared.tolist() == x.tolist() == (-copied).tolist()

@@ -5,15 +5,27 @@ needs a program in tests/device/patch_programs.py that fails without it. The tes
 with and without the patch, so they also show when a library's new release has made a row needless.
 """
 
-from quickmatch._patches import compiling, device, libraries, processes, storages
+from quickmatch._patches import (
+    compiling,
+    control_flow,
+    device,
+    libraries,
+    processes,
+    sharding,
+    storages,
+    timers,
+)
 from quickmatch._patches.table import PATCHES, apply_on_import
 
 __all__ = [
     "PATCHES",
     "apply_on_import",
     "compiling",
+    "control_flow",
     "device",
     "libraries",
     "processes",
+    "sharding",
     "storages",
+    "timers",
 ]

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.dlpack import DLDeviceType
 
-from quickmatch import _torch_releases
+from quickmatch import _C, _torch_releases
 from quickmatch._patches.table import is_on_device, is_plain_device_tensor, row, wraps
 from quickmatch_autoload import restore_storage
 
@@ -71,6 +72,9 @@ def tag_and_restore_storages() -> None:
     torch.serialization.register_package(29, tag, restore_storage)
 
 
+_conditions_for_cpu_tags: list[Callable[[], bool]] = []
+
+
 @row(
     "torch.serialization._package_registry",
     "`xm.save` must write a checkpoint that loads on the CPU. Tagging the storages, instead of "
@@ -78,11 +82,25 @@ def tag_and_restore_storages() -> None:
     "only one storage at a time.",
     on_import=False,
 )
-def tag_storages_as_cpu(is_active: Callable[[], bool]) -> None:
+def tag_storages_as_cpu(condition: Callable[[], bool]) -> None:
+    _conditions_for_cpu_tags.append(condition)
+    if len(_conditions_for_cpu_tags) > 1:
+        return
+
+    def is_active() -> bool:
+        return any(each() for each in _conditions_for_cpu_tags)
+
     def tag(storage: Any) -> str | None:
         return "cpu" if is_active() and storage.device.type == "xla" else None
 
     torch.serialization.register_package(28, tag, lambda storage, location: None)
+
+    @wraps(Tensor, "_reduce_ex_internal")
+    def _(original: Callable[..., Any], self: Tensor, protocol: int) -> Any:
+        # A wrapper, such as a DTensor, saves its device apart from its storages.
+        if is_active() and is_on_device(self) and is_traceable_wrapper_subclass(self):
+            return self.detach().cpu().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return original(self, protocol)
 
 
 @row(
@@ -119,6 +137,19 @@ def swap_bytes_on_the_host() -> None:
             self.copy_(host)
 
 
+def _alias(tensor: Tensor) -> Tensor:
+    """It has the tensor's flags too, for which PyTorch's own checks then raise."""
+    with torch._C.DisableTorchFunction():
+        return _C.host_alias(tensor).requires_grad_(tensor.requires_grad)
+
+
+@row("torch.Tensor.numpy", "It reads only CPU tensors, and NumPy and matplotlib call it.")
+def share_with_numpy() -> None:
+    @wraps(Tensor, "numpy")
+    def _(original: Callable[..., Any], self: Tensor, **options: Any) -> Any:
+        return original(_alias(self) if is_plain_device_tensor(self) else self, **options)
+
+
 @row(
     "torch.Tensor.__dlpack__ and __dlpack_device__",
     "They look for PyTorch/XLA's modules that share memory with CUDA, and fail obscurely.",
@@ -126,12 +157,8 @@ def swap_bytes_on_the_host() -> None:
 def follow_dlpack() -> None:
     @wraps(Tensor, "__dlpack_device__")
     def _(original: Callable[..., Any], self: Tensor) -> Any:
-        return (DLDeviceType.kDLExtDev, 0) if is_on_device(self) else original(self)
+        return (DLDeviceType.kDLCPU, 0) if is_on_device(self) else original(self)
 
     @wraps(Tensor, "__dlpack__")
     def _(original: Callable[..., Any], self: Tensor, **options: Any) -> Any:
-        if not is_on_device(self):
-            return original(self, **options)
-        if options.get("dl_device") != (DLDeviceType.kDLCPU, 0) or options.get("copy") is False:
-            raise BufferError("a tensor on the xla device cannot share its memory: call .cpu()")
-        return original(self.cpu(), **{**options, "copy": True})  # which also marks it as a copy
+        return original(_alias(self) if is_on_device(self) else self, **options)
