@@ -1,6 +1,15 @@
 """A lazy-tensor compiler behind PyTorch's `xla` device. Importing this registers the device."""
 
-from quickmatch import _bridge
+import gc
+
+# Importing PyTorch makes many objects and frees few, so looking for garbage meanwhile is a waste.
+_was_collecting = gc.isenabled()
+gc.disable()
+try:
+    from quickmatch import _bridge
+finally:
+    if _was_collecting:
+        gc.enable()
 
 __path__.append(_bridge.folder())
 
@@ -33,6 +42,13 @@ __version__ = "0.1.0"
 def sync() -> None:
     """Runs this thread's pending operations as one graph, and raises the first error among them."""
     _C.sync()
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext quickmatch` runs a notebook's later cells on the device."""
+    from quickmatch._auto import notebook
+
+    notebook.load(shell)
 
 
 _patches.apply_on_import()
