@@ -3,6 +3,8 @@
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+# A unity build is quicker from scratch, and slower after an edit.
+UNITY ?= OFF
 
 export VENV
 export PYTHONPATH := $(CURDIR)/python:$(CURDIR)/compat
@@ -27,7 +29,7 @@ setup-%:
 	@scripts/setup.sh $*
 
 build: setup-build ## Build the extension, so that .venv/bin/python can import quickmatch
-	@$(CONFIGURE) -B $(BUILD)
+	@$(CONFIGURE) -B $(BUILD) -DQUICKMATCH_UNITY=$(UNITY)
 	$(NINJA) -C $(BUILD) bridges
 
 demo: setup-demo build ## Train a small transformer beside eager; TEXT=file trains on your own text

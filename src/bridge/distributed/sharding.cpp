@@ -11,7 +11,7 @@
 namespace quickmatch::bridge {
 namespace {
 
-constexpr size_t kMaxCallSpecs = 4096;
+constexpr size_t kMaxShardingSpecs = 4096;
 
 pjrt::PluginBackend& as_plugin(Backend& backend) {
   return static_cast<pjrt::PluginBackend&>(backend);
@@ -19,8 +19,8 @@ pjrt::PluginBackend& as_plugin(Backend& backend) {
 
 // A graph hits the executable cache only if its calls have the same CallSpecs as before.
 std::shared_ptr<const lazy::CallSpec> annotation(lazy::Footprint tensor, const Sharding& sharding) {
-  static auto* const cache =
-      new LruCache<std::string, std::shared_ptr<const lazy::CallSpec>>({.entries = kMaxCallSpecs});
+  static auto* const cache = new LruCache<std::string, std::shared_ptr<const lazy::CallSpec>>(
+      {.entries = kMaxShardingSpecs});
   const Type type{tensor.dtype, tensor.window.shape};
   Dims ints = sharding.tiles;
   ints.append(sharding.devices);

@@ -119,9 +119,10 @@ void embedding_bag_backward(const OperatorHandle& handle, Stack* stack) {
   stack->push_back(results.front());
 }
 
-Tensor to_copy(const Tensor& self, optional<at::ScalarType> type, optional<at::Layout> layout,
-               optional<at::Device> place, optional<bool> pin_memory, bool non_blocking,
-               optional<at::MemoryFormat> format) {
+Tensor sparse_to_copy(const Tensor& self, optional<at::ScalarType> type,
+                      optional<at::Layout> layout, optional<at::Device> place,
+                      optional<bool> pin_memory, bool non_blocking,
+                      optional<at::MemoryFormat> format) {
   const at::Device target = place.value_or(self.device());
   if (layout.value_or(self.layout()) != self.layout() || pin_memory.value_or(false) ||
       format.value_or(at::MemoryFormat::Preserve) != at::MemoryFormat::Preserve ||
@@ -148,7 +149,7 @@ void register_sparse_kernels() {
   torch::Library& dense = kernels_for(DispatchKey::XLA);
   torch::Library& autograd = kernels_for(DispatchKey::AutogradXLA);
   for (torch::Library* each : {&coordinates, &compressed})
-    each->impl("_to_copy", TORCH_FN(to_copy));
+    each->impl("_to_copy", TORCH_FN(sparse_to_copy));
   for (const char* name :
        {"zeros", "zeros_like"})  // whose composite kernels refuse this device too
     compressed.impl(name, CppFunction::makeFromBoxedFunction<run_sparse_on_cpu>());
