@@ -9,7 +9,7 @@ namespace quickmatch::testing {
 namespace {
 
 constexpr int64_t kSide = 512;
-constexpr int kProducts = 6;
+constexpr int kProducts = 24;  // long enough for a poll on the widest vectors
 
 struct Stop : std::exception {};
 
