@@ -81,4 +81,9 @@ Value vector_norm(Value x, double p, DimsRef dims, bool keep_dims) {
   return constant_power(sum(constant_power(abs(x), p), dims, keep_dims), 1 / p);
 }
 
+Value power_of_two(Value exponent) {
+  return bitcast(shift_left(convert(exponent, DType::I64) + 1023, 52),
+                 {DType::F64, exponent.shape()});
+}
+
 }  // namespace quickmatch::lowering

@@ -52,4 +52,7 @@ Value power_by_scalar(Value x, Scalar exponent);
 // The p-norm over `dims`.
 Value vector_norm(Value x, double p, DimsRef dims, bool keep_dims);
 
+// In f64, for integers from -1022 to 1023.
+Value power_of_two(Value exponent);
+
 }  // namespace quickmatch::lowering

@@ -34,7 +34,7 @@ def test_a_convolution_and_its_gradients_are_infinite_only_where_the_direct_sum_
 def test_a_half_precision_language_model_is_not_prepacked_for_its_prompt():
     layer, head = (torch.ones(rows, 512).bfloat16().to("xla") / 512 for rows in (512, 40_000))
     prompt = torch.ones(64, 512).bfloat16().to("xla")
-    quickmatch.sync()
+    F.linear(prompt, prompt).cpu()  # the first use of a dot instruction checks it on a sample
     before = count("WeightsPrepacked")
     assert F.linear(F.linear(prompt, layer)[-1:], head).unique().tolist() == [1]
     assert count("WeightsPrepacked") == before
@@ -110,5 +110,28 @@ def test_pooling_one_volume_gives_eagers_strides(order):
         pooled, indices = F.max_pool3d(volume, 2, return_indices=True)
         (grad,) = torch.autograd.grad(pooled, volume, pooled)
         return [(x, x.stride()) for x in (pooled, indices, grad)]
+
+    assert_as_eager(program)
+
+
+def test_a_float64_power_of_two_is_exact_at_integers_and_right_at_its_limits():
+    whole = torch.arange(-1080, 1030, dtype=torch.float64)
+    assert_as_eager(lambda device: whole.to(device).exp2(), rtol=0, atol=0)
+    special = torch.tensor(
+        [torch.nan, torch.inf, -torch.inf, 1e300, -1e300, 1023.9999], dtype=float
+    )
+    x = torch.cat([whole[60:] + torch.rand_like(whole[60:]), special])
+    assert_as_eager(lambda device: x.to(device).exp2(), rtol=5e-16, atol=0)
+
+
+@pytest.mark.parametrize("bits", [20, 49, 50, 51, 53, 62])
+def test_int64_division_is_exact_on_both_sides_of_float64s_precision(bits):
+    divisors = torch.randint(1, 2 ** (bits // 2), (4096,)) * (2 * torch.randint(2, (4096,)) - 1)
+    multiples = torch.randint(-(2**bits), 2**bits, (4096,)) // divisors * divisors
+    dividends = multiples + torch.randint(-1, 2, (4096,))
+
+    def program(device):
+        a, b = dividends.to(device), divisors.to(device)
+        return a // b, a % b, a.div(b, rounding_mode="trunc"), b.fmod(a | 1)
 
     assert_as_eager(program)

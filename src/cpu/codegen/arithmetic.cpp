@@ -115,10 +115,9 @@ Lanes divide_integers(Op op, bool is_signed, Lanes a, Lanes b) {
   const Lanes divisor = where(b.equals(0) | negates, 1, b);
   const auto quotient = [&] {
     // No processor divides vectors of integers, but a float with enough bits does so exactly.
-    if (!a.type()->isVectorTy() || b.is_constant() || a.bits() == 64 ||
-        (a.bits() == 32 && !is_signed)) {
+    if (!a.type()->isVectorTy() || b.is_constant() || (a.bits() == 32 && !is_signed))
       return a.apply(is_signed ? Do::SDiv : Do::UDiv, divisor);
-    }
+    if (a.bits() == 64) return divide_wide_integers(a, divisor, is_signed);
     const unsigned bits = a.bits() == 32 ? 64 : 32;
     const Lanes exact = a.to_float(bits, is_signed) / divisor.to_float(bits, is_signed);
     return exact.to_integer(32).resized(a.bits());

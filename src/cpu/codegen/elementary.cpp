@@ -438,21 +438,33 @@ Lanes atan2(Lanes y, Lanes x) {
 }
 
 Lanes fmod(Lanes x, Lanes y) {
-  if (is_double(x)) {
-    if (!x.has_fma()) return call_libm("fmod", {x, y});
+  const auto by_library = [&] { return call_libm("fmod", {x, y}); };
+  if (is_double(x) && !x.has_fma()) return by_library();
+  if (x.has_fma()) {
     // Rounding may carry the quotient up to the next integer, but no further.
     const Lanes whole = (abs(x) / abs(y)).apply(llvm::Intrinsic::trunc);
     const Lanes rest = mul_add(-whole, abs(y), abs(x));
-    return with_help((whole > 0x1p52) | rest.is_nan(), [&] { return call_libm("fmod", {x, y}); },
-                     with_sign_of(x, where(rest < 0, rest + abs(y), rest)));
+    const Lanes size = where(abs(x) < abs(y), abs(x), where(rest < 0, rest + abs(y), rest));
+    return with_help((whole > std::ldexp(1.0, format_of(x).fraction_bits)) & y.differs(0),
+                     by_library, with_sign_of(x, size));
   }
   // In f64, a quotient this small has the right integer part, and its product with y is exact.
   const Lanes dividend = x.resized(64);
   const Lanes divisor = y.resized(64);
   const Lanes whole = (dividend / divisor).apply(llvm::Intrinsic::trunc);
   const Lanes rest = with_sign_of(x, mul_add(-whole, divisor, dividend).resized(32));
-  return with_help((abs(x / y) > 0x1p28) | rest.is_nan(), [&] { return call_libm("fmod", {x, y}); },
-                   rest);
+  return with_help((abs(x / y) > 0x1p28) | rest.is_nan(), by_library, rest);
+}
+
+Lanes divide_wide_integers(Lanes x, Lanes y, bool is_signed) {
+  const int64_t lowest = is_signed ? -(int64_t{1} << 50) : 0;
+  const Lanes is_large = ((x - lowest) | (y - lowest)).shifted_right_with_zeros(51).differs(0);
+  const Lanes whole =
+      (small_integer_to_float(x) / small_integer_to_float(y)).apply(llvm::Intrinsic::trunc);
+  return with_help(
+      is_large,
+      [&] { return x.apply(is_signed ? llvm::Instruction::SDiv : llvm::Instruction::UDiv, y); },
+      (whole + kDouble.rounder()).as_integer() - std::bit_cast<int64_t>(kDouble.rounder()));
 }
 
 }  // namespace quickmatch::cpu

@@ -17,5 +17,7 @@ Lanes tan(Lanes x);
 Lanes pow(Lanes base, Lanes exponent);
 Lanes atan2(Lanes y, Lanes x);
 Lanes fmod(Lanes x, Lanes y);  // exact
+// Truncated division of 64-bit integers, in f64 where that is exact. It must not overflow.
+Lanes divide_wide_integers(Lanes x, Lanes y, bool is_signed);
 
 }  // namespace quickmatch::cpu

@@ -89,12 +89,9 @@ Value integer_power(Value base, Value exponent) {
 
 // In three steps, since the power alone may be out of range where the product is not.
 Value times_power_of_two(Value x, Value exponent) {
-  const auto two_to = [](Value n) {
-    return bitcast(shift_left(n + 1023, 52), {DType::F64, n.shape()});
-  };
   const Value whole = clamp(exponent, -3000, 3000);
   const Value third = whole / 3;
-  return x * two_to(third) * two_to(third) * two_to(whole - 2 * third);
+  return x * power_of_two(third) * power_of_two(third) * power_of_two(whole - 2 * third);
 }
 
 Value lerp(Value start, Value end, Value weight) {

@@ -20,6 +20,16 @@ Value logarithm(Value x, double base) {
   return where(abs(result - round(result)) <= abs(result) * 0x1p-52, round(result), result);
 }
 
+// The power of two is applied in two halves, so that it overflows and becomes denormal as it
+// should.
+Value wide_exp2(Value x) {
+  const Value bounded = clamp(x, -1100, 1100);
+  const Value whole = convert(round(where(is_nan(x), 0, bounded)), DType::I32);
+  const Value half = shift_right(whole, 1);
+  return exp((bounded - convert(whole, DType::F64)) * ln2) * power_of_two(half) *
+         power_of_two(whole - half);
+}
+
 // exp(x) / 2, where exp(x) alone might overflow.
 Value half_exp(Value x) {
   const Value root = exp(0.5 * x);
@@ -44,7 +54,7 @@ const Registrar exponentials([] {
   lower_unary("reciprocal", Reals, [](Value x) { return 1 / x; });
   lower_unary("exp", Reals, exp);
   lower_unary("exp2", Reals, [](Value x) {
-    if (x.dtype() == DType::F64) return power(2, x);
+    if (x.dtype() == DType::F64) return wide_exp2(x);
     return convert(exp(convert(x, DType::F64) * ln2), x.dtype());
   });
   lower_unary("expm1", Reals, expm1);
