@@ -155,6 +155,21 @@ void count(void* memory, int64_t bytes) {
   if (const AllocationListener listener = allocation_listener) listener(memory, bytes, total);
 }
 
+// The deleter of all counted memory.
+struct Release {
+  int64_t counted_bytes = 0;
+  bool has_read_slack = true;
+  BlockCache::Block block;  // if it is the cache's
+  HostMemory foreign;       // if it is from elsewhere
+
+  void operator()(void* memory) {
+    count(memory, -counted_bytes);
+    if (block.start != nullptr) return BlockCache::instance().give_back(block);
+    if (!foreign) std::free(memory);
+    foreign.reset();  // a weak pointer may keep this object for longer
+  }
+};
+
 HostMemory allocate(int64_t bytes, int64_t counted_bytes) {
   // The kernel might grant more, and then kill the process for using it.
   if (bytes < 0 || bytes > memory_limit()) refuse(bytes);
@@ -162,20 +177,14 @@ HostMemory allocate(int64_t bytes, int64_t counted_bytes) {
     void* block = std::aligned_alloc(kCacheLine, round_up(bytes + kReadSlack, kCacheLine));
     if (block == nullptr) refuse(bytes);
     count(block, counted_bytes);
-    return {block, [counted_bytes](void* dead) {
-              count(dead, -counted_bytes);
-              std::free(dead);
-            }};
+    return {block, Release{counted_bytes}};
   }
   // Arrays that are walked together start in different cache sets.
   const BlockCache::Block block = BlockCache::instance().take(bytes + kReadSlack + kPage);
   const auto page = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(block.start) / kPage);
   const int64_t stagger = static_cast<int64_t>(page * 0x9E3779B97F4A7C15 >> 58) * kCacheLine;
   count(block.start + stagger, counted_bytes);
-  return {block.start + stagger, [block, counted_bytes](void* dead) {
-            count(dead, -counted_bytes);
-            BlockCache::instance().give_back(block);
-          }};
+  return {block.start + stagger, Release{.counted_bytes = counted_bytes, .block = block}};
 }
 
 }  // namespace
@@ -191,13 +200,10 @@ void release_cached_memory() { BlockCache::instance().release(); }
 HostMemory allocate(int64_t bytes) { return allocate(bytes, bytes); }
 HostMemory allocate_for_host(int64_t bytes) { return allocate(bytes, 0); }
 
-HostMemory counted(HostMemory memory, int64_t bytes) {
+HostMemory counted(HostMemory memory, int64_t bytes, bool has_read_slack) {
   void* const start = memory.get();
   count(start, bytes);
-  return {start, [kept = std::move(memory), bytes](void* dead) mutable {
-            count(dead, -bytes);
-            kept.reset();  // a weak pointer may keep this function for longer
-          }};
+  return {start, Release{bytes, has_read_slack, {}, std::move(memory)}};
 }
 
 int64_t allocated_bytes() { return total_bytes; }
@@ -206,6 +212,8 @@ void reset_peak_allocated_bytes() { peak_total_bytes = total_bytes.load(); }
 void set_allocation_listener(AllocationListener listener) { allocation_listener = listener; }
 
 HostMemory with_read_slack(HostMemory memory, int64_t bytes) {
+  const Release* const release = std::get_deleter<Release>(memory);
+  if (release != nullptr && release->has_read_slack) return memory;
   const auto last = reinterpret_cast<intptr_t>(memory.get()) + bytes - 1;
   if (bytes > 0 && last % kPage + kReadSlack < kPage) return memory;
   HostMemory copy = allocate(bytes);

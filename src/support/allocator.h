@@ -20,7 +20,7 @@ HostMemory allocate(int64_t bytes);
 HostMemory allocate_for_host(int64_t bytes);
 
 // Counts memory from elsewhere as the device's, for as long as the result is held.
-HostMemory counted(HostMemory memory, int64_t bytes);
+HostMemory counted(HostMemory memory, int64_t bytes, bool has_read_slack = false);
 int64_t allocated_bytes();
 int64_t peak_allocated_bytes();
 void reset_peak_allocated_bytes();
@@ -28,7 +28,8 @@ void reset_peak_allocated_bytes();
 using AllocationListener = void (*)(void* memory, int64_t bytes, int64_t total);
 void set_allocation_listener(AllocationListener listener);
 
-// Memory from elsewhere, copied only if reading past its end could cross into another page.
+// The same memory, or a copy if it has no slack and reading past its end could cross into another
+// page.
 HostMemory with_read_slack(HostMemory memory, int64_t bytes);
 
 // Gives the cached blocks back to the system, for when less memory will be needed from now on.

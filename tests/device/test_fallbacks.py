@@ -216,3 +216,22 @@ def test_solvers_that_take_pivots_never_run_on_dummy_ones():
         return solutions, torch.lu_unpack(*lu)
 
     assert_as_eager(program)
+
+
+def test_a_fallback_that_overwrites_a_new_tensor_needs_no_kernel_to_clear_it():
+    x = torch.randn(300, 200)
+    on_device = x.to("xla")
+    with quickmatch.explain() as report:
+        assert torch.equal(on_device.t().cfloat().cpu(), x.t().cfloat())
+    assert len(report.kernels) == 1
+
+
+def test_a_fallbacks_large_result_is_not_copied_wherever_it_ends_in_a_page():
+    for extra in range(0, 1024, 64):
+        x = torch.rand(100_000 + extra).to("xla")
+        before = torch.xla.memory_allocated()
+        torch.xla.reset_peak_memory_stats()
+        result = torch.special.i0e(x)
+        quickmatch.sync()
+        assert torch.xla.max_memory_allocated() - before < 1.5 * result.nbytes
+        del result

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "bridge/device/host_allocator.h"
 #include "bridge/device/processor.h"
 #include "cpu/backend.h"
 #include "cpu/runtime/suspended_runs.h"
@@ -49,6 +50,7 @@ Started start() {
   const std::optional<pjrt::Target> target = chosen.find_plugin();
   const auto warn = [](const std::string& message) { TORCH_WARN(message); };
   const std::shared_ptr<Backend> own = cpu::make_backend(intra_op_pool(), host_target(), warn);
+  pad_cpu_allocations();
   if (!target) return {chosen.device_type(), own, "Quickmatch"};
   for (const auto& [name, value] : chosen.plugin_variables()) {
     setenv(name.c_str(), value.c_str(), /*replace=*/0);

@@ -7,6 +7,7 @@
 
 #include "backend/metrics.h"
 #include "bridge/device/backend_selection.h"
+#include "bridge/device/host_allocator.h"
 #include "lazy/mirror.h"
 
 namespace quickmatch::bridge {
@@ -97,9 +98,10 @@ HostMemory take_memory(at::Tensor tensor, const Geometry& geometry) {
       std::cmp_not_equal(tensor.storage().nbytes(), span_bytes(geometry))) {
     tensor = at::empty_strided(geometry.sizes, geometry.strides, geometry.type).copy_(tensor);
   }
+  const bool has_slack = has_read_slack(tensor.storage());
   const auto owner = std::make_shared<c10::DataPtr>(
       tensor.storage().unsafeGetStorageImpl()->set_data_ptr({nullptr, c10::kCPU}));
-  return counted({owner, owner->get()}, span_bytes(geometry));
+  return counted({owner, owner->get()}, span_bytes(geometry), has_slack);
 }
 
 at::Tensor adopt(at::Tensor tensor) {

@@ -255,6 +255,21 @@ class Builder {
     return graph().add(std::move(node));
   }
 
+  // An argument that the host call allocates itself, rather than have the graph fill it with zeros.
+  struct Destination {
+    size_t operand;
+    size_t result;
+    int64_t bytes;
+  };
+
+  // Whether the call overwrites all of a blank storage, as a conversion's copy does.
+  bool is_only_destination(const TracedCall& call, int tensor) const {
+    const CallSpec& spec = *call.spec;
+    const int32_t slot = trace_.refs[call.first_ref + tensor].slot;
+    return spec.is_cheap && spec.tensors[tensor].written && !spec.tensors[tensor].read &&
+           fills_storage(call, tensor) && !contents_[slot] && !trace_.slots[slot].buffer;
+  }
+
   // The kernel sees each tensor with its real strides, so it behaves exactly as in eager.
   void call_fallback(const TracedCall& call, Route route) {
     const CallSpec& spec = *call.spec;
@@ -265,22 +280,19 @@ class Builder {
     host->first_scalar = call.first_scalar;
     if (spec.loop_body && (route == Route::Lowered || route == Route::Fastest))
       host->loop_body = loop_body_of(spec);
-    host->run = [spec = call.spec, first = call.first_scalar, position = graph().current_origin](
-                    auto operands, auto scalars, auto results) {
-      try {
-        spec->fallback(operands, scalars.subspan(first), results);
-      } catch (const std::exception&) {
-        throw CallFailed(position, std::current_exception());
-      }
-    };
-
     std::vector<Value> operands;
     std::vector<int> written;
+    std::optional<Destination> destination;
     for (int tensor = 0; tensor < std::ssize(spec.tensors); ++tensor) {
       const Footprint& footprint = spec.tensors[tensor];
       if (footprint.bytes == 0) continue;
       if (footprint.written) written.push_back(tensor);
       if (tensor >= spec.arguments) {
+        host->results.push_back({array_around(footprint, footprint.bytes)});
+        continue;
+      }
+      if (!destination && is_only_destination(call, tensor)) {
+        destination = {operands.size(), host->results.size(), footprint.bytes};
         host->results.push_back({array_around(footprint, footprint.bytes)});
         continue;
       }
@@ -292,6 +304,20 @@ class Builder {
         host->results.push_back({operands.back().type(), static_cast<int>(operands.size()) - 1});
       }
     }
+    host->run = [spec = call.spec, first = call.first_scalar, position = graph().current_origin,
+                 destination](auto given, auto scalars, auto results) {
+      std::vector<HostMemory> all;
+      if (destination) {
+        all.assign(given.begin(), given.end());
+        results[destination->result] = allocate(destination->bytes);
+        all.insert(all.begin() + destination->operand, results[destination->result]);
+      }
+      try {
+        spec->fallback(destination ? all : given, scalars.subspan(first), results);
+      } catch (const std::exception&) {
+        throw CallFailed(position, std::current_exception());
+      }
+    };
 
     const std::vector<Value> results = quickmatch::call(graph(), std::move(host), operands);
     for (size_t index = 0; index < written.size(); ++index) {
