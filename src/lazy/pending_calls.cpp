@@ -30,6 +30,15 @@ void mark_unread_results_needed(Trace& trace) {
   }
 }
 
+// A batch that is drawn from a replay memory has repeats in other places each time. If those shared
+// a slot, each batch would be a new graph.
+bool is_sample(const CallSpec& spec, const Storage& storage) {
+  constexpr int kLongList = 16;
+  constexpr int64_t kMaxBytes = int64_t{256} << 10;  // a second slot keeps a buffer from donation
+  return spec.arguments >= kLongList && !spec.subtrace && !spec.loop_body && !storage.writer &&
+         storage.bytes <= kMaxBytes;
+}
+
 }  // namespace
 
 bool compute_unread_results(bool is_on) { return std::exchange(computes_unread_results, is_on); }
@@ -40,7 +49,12 @@ bool PendingCalls::append(std::shared_ptr<const CallSpec> spec, std::span<const 
   for (size_t index = 0; index < locations.size(); ++index) {
     const auto [storage, offset] = locations[index];
     const bool writes = spec->tensors[index].written;
-    refs.push_back({storage != nullptr ? slot_for(*storage, writes) : -1, offset});
+    int32_t slot = -1;
+    if (storage != nullptr) {
+      slot =
+          !writes && is_sample(*spec, *storage) ? new_slot(*storage) : slot_for(*storage, writes);
+    }
+    refs.push_back({slot, offset});
   }
   const int64_t calls = spec->subtrace ? std::ssize(spec->subtrace->calls) : 1;
   const bool is_due = auto_flush_.is_due_after(spec->hash, calls);
@@ -51,16 +65,19 @@ bool PendingCalls::append(std::shared_ptr<const CallSpec> spec, std::span<const 
   return is_due;
 }
 
+int32_t PendingCalls::new_slot(const Storage& storage) {
+  trace_.slots.push_back({storage.buffer, storage.bytes, false, storage.borrowed});
+  targets_.push_back(nullptr);
+  return static_cast<int32_t>(trace_.slots.size()) - 1;
+}
+
 // Buffers are immutable, so a slot that is only read needs no link to its storage.
 int32_t PendingCalls::slot_for(Storage& storage, bool writes) {
   if (storage.writer)
     return storage.writer.get() == this ? storage.slot : slot_with_part(*storage.writer);
   auto slot = static_cast<int32_t>(trace_.slots.size());
   if (storage.buffer) slot = inputs_.try_emplace(storage.buffer.get(), slot).first->second;
-  if (slot == std::ssize(trace_.slots)) {
-    trace_.slots.push_back({storage.buffer, storage.bytes, false, storage.borrowed});
-    targets_.push_back(nullptr);
-  }
+  if (slot == std::ssize(trace_.slots)) new_slot(storage);
   if (writes) {
     targets_[slot] = &storage;
     if (storage.buffer) inputs_.erase(storage.buffer.get());

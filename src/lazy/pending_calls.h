@@ -66,6 +66,7 @@ class PendingCalls : public std::enable_shared_from_this<PendingCalls> {
   std::exception_ptr run();
 
  private:
+  int32_t new_slot(const Storage& storage);
   int32_t slot_for(Storage& storage, bool writes);
   int32_t slot_with_part(const PendingCalls& remainder);
   Outcome run_calls(const RunOptions& options);

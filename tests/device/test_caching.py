@@ -208,3 +208,13 @@ def test_training_with_a_graph_break_unpacks_its_weights_only_once():
     assert_as_eager(program)
     assert count("WeightsPrepacked") > 0
     assert count("WeightsUnpacked") == 0
+
+
+def test_batches_from_a_replay_memory_share_a_graph_wherever_their_repeats_fall():
+    def program(device):
+        memory = [torch.randn(3).to(device) for _ in range(20)]
+        return [torch.stack([memory[n] for n in torch.randint(20, (32,))]).cpu() for _ in range(10)]
+
+    quickmatch.metrics.clear()
+    assert_as_eager(program)
+    assert count("UncachedCompile") <= 1
