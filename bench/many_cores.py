@@ -1,8 +1,8 @@
 """Models how well the plans would use many cores: `python -m bench.many_cores`.
 
 A step is planned for that many threads, and its tasks are timed one at a time on this machine. The
-model then shares them out as the runtime does, and adds a barrier after each kernel that is shared.
-It knows nothing of memory bandwidth, or of caches that the threads would share.
+model then shares them out as the runtime does, and adds a barrier after each wave of kernels that
+is shared. It knows nothing of memory bandwidth, or of caches that the threads would share.
 """
 
 import argparse
@@ -32,6 +32,8 @@ DEFAULTS = ["bert-infer", "resnet50-infer", "llama-train", GENERATION]
 class Kernel(NamedTuple):
     title: str
     threads: int
+    first_thread: int
+    joins_previous: bool
     tasks: list[float]
 
 
@@ -43,11 +45,11 @@ class TaskTimer(_events.Listener):
 
     def ran(self, run: _events.Run) -> None:
         spans = zip(run.kernel_times[::2], run.kernel_times[1::2], strict=True)
-        for calls, (threads, tasks), (begin, end) in zip(
+        for calls, (*place, tasks), (begin, end) in zip(
             fusion.fused_calls(run.graph), run.task_times, spans, strict=True
         ):
             title = fusion.title(run.graph, calls)
-            self.kernels.append(Kernel(title, threads, tasks or [end - begin]))
+            self.kernels.append(Kernel(title, *place, tasks or [end - begin]))
 
 
 def barrier_seconds(threads: int) -> float:
@@ -56,11 +58,23 @@ def barrier_seconds(threads: int) -> float:
     return LINE_TRANSFER_SECONDS * (3 + 2 * math.log2(threads)) if threads > 1 else 0.0
 
 
-def makespan(kernel: Kernel) -> float:
+def waves_of(kernels: list[Kernel]) -> list[list[Kernel]]:
+    starts = [index for index, kernel in enumerate(kernels) if not kernel.joins_previous]
+    return [kernels[a:b] for a, b in itertools.pairwise([*starts, len(kernels)])]
+
+
+def width_of(wave: list[Kernel], available: int) -> int:
+    return min(available, max(kernel.first_thread + kernel.threads for kernel in wave))
+
+
+def makespan(wave: list[Kernel], threads: int) -> float:
     """Each thread takes its share from the front, and then its neighbours' from the back."""
-    count, threads = len(kernel.tasks), kernel.threads
-    starts = [count * thread // threads for thread in range(threads + 1)]
-    shares = [collections.deque(kernel.tasks[a:b]) for a, b in itertools.pairwise(starts)]
+    shares: list[collections.deque[float]] = [collections.deque() for _ in range(threads)]
+    for kernel in wave:
+        starts = [len(kernel.tasks) * n // kernel.threads for n in range(kernel.threads + 1)]
+        for thread, (a, b) in enumerate(itertools.pairwise(starts), kernel.first_thread):
+            shares[thread % threads] += kernel.tasks[a:b]
+    count = sum(map(len, shares))
     clocks = [(0.0, thread) for thread in range(threads)]
     for _ in range(count):
         now, thread = clocks[0]
@@ -101,14 +115,16 @@ def time_kernels(step: Callable[[], object]) -> list[Kernel]:
 
 def report(name: str, threads: int, kernels: list[Kernel], worst: int) -> None:
     busy = sum(sum(kernel.tasks) for kernel in kernels) / threads
-    barriers = sum(barrier_seconds(kernel.threads) for kernel in kernels)
+    waves, barriers = waves_of(kernels), 0.0
     idle: collections.Counter[tuple[str, int, int]] = collections.Counter()
-    for kernel in kernels:
-        key = kernel.title[:70], kernel.threads, len(kernel.tasks)
-        idle[key] += makespan(kernel) - sum(kernel.tasks) / threads  # type: ignore[assignment]
+    for wave in waves:
+        width, tasks = width_of(wave, threads), [task for each in wave for task in each.tasks]
+        barriers += barrier_seconds(width)
+        key = max(wave, key=lambda kernel: sum(kernel.tasks)).title[:70], width, len(tasks)
+        idle[key] += makespan(wave, width) - sum(tasks) / threads  # type: ignore[assignment]
     whole = busy + barriers + idle.total()
     print(
-        f"{name:16}{threads:8}{len(kernels):8}{1e3 * busy * threads:9.1f}{1e3 * whole:9.2f}"
+        f"{name:16}{threads:8}{len(kernels):8}{len(waves):6}{1e3 * busy * threads:9.1f}{1e3 * whole:9.2f}"
         f"{barriers / whole:10.1%}{idle.total() / whole:7.1%}",
         flush=True,
     )
@@ -120,9 +136,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=DEFAULTS)
     parser.add_argument("--threads", type=int, nargs="+", default=[16, 64])
-    parser.add_argument("--worst", type=int, default=0, help="list this many kinds of kernel")
+    parser.add_argument("--worst", type=int, default=0, help="list this many kinds of wave")
     options = parser.parse_args()
-    print("modelled         threads kernels  work ms  step ms  barriers   idle")
+    print("modelled         threads kernels waves  work ms  step ms  barriers   idle")
     for name in options.workloads:
         step = (
             generate_tokens() if name == GENERATION else ENGINES["quickmatch"](WORKLOADS[name]).step

@@ -63,8 +63,9 @@ class Run(NamedTuple):
     ready: float  # when the graph had been compiled, or found in the cache
     end: float
     kernel_times: Sequence[float]  # the begin and the end of each kernel, interleaved
-    # If a listener has set `wants_task_times`: each kernel's threads, and its tasks' seconds.
-    task_times: Sequence[tuple[int, list[float]]]
+    # If a listener has set `wants_task_times`: how many threads each kernel has, the first of them,
+    # whether it follows the last kernel with no barrier, and its tasks' seconds.
+    task_times: Sequence[tuple[int, int, bool, list[float]]]
 
 
 class Listener:

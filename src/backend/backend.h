@@ -52,6 +52,8 @@ struct Argument {
 // A kernel's tasks, in order. Its threads would take equal runs of them, and then help each other.
 struct TaskTimes {
   int threads = 1;
+  int first_thread = 0;
+  bool joins_previous = false;  // there is no barrier between that kernel and this one
   std::vector<double> seconds;
 };
 

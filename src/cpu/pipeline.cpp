@@ -9,6 +9,7 @@
 #include "cpu/memory/prepack_weights.h"
 #include "cpu/memory/undo_log.h"
 #include "cpu/schedule/schedule.h"
+#include "cpu/schedule/waves.h"
 #include "passes/pipeline.h"
 
 namespace quickmatch::cpu {
@@ -16,7 +17,7 @@ namespace quickmatch::cpu {
 Program plan(Graph graph, const Machine& machine, const ArgumentBounds& bounds,
              FirstWithRoom room) {
   // Contractions are simplified while they are whole, and then become plain reductions.
-  graph = decompose(optimize(std::move(graph)), machine.target, bounds);
+  graph = decompose(optimize(std::move(graph)), machine, bounds);
 
   // Fusion, from the tightest to the loosest: in one expression, in one loop, in one tile.
   Program program = form_nests(graph, bounds, room);
@@ -28,6 +29,8 @@ Program plan(Graph graph, const Machine& machine, const ArgumentBounds& bounds,
 
   // Scheduling adds arrays for packed operands, so memory is planned last.
   schedule(program, machine);
+  update_in_place(program);
+  form_waves(program, machine);  // once it is known which arrays share memory
   plan_memory(program);
   return program;
 }

@@ -249,3 +249,18 @@ def test_convolutions_that_threads_share(batch, kernel):
         return y, torch.autograd.grad(y, (x, weight), y.detach().sign())
 
     assert_as_eager(program, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("size", [(1, 1), (1, 5)])
+def test_a_transposed_convolution_that_spreads_one_position(size, stride, padding):
+    inputs = [torch.randn(5, 24, *size), torch.randn(24, 20, 4, 4)]
+    assert_accurate(lambda x, w: F.conv_transpose2d(x, w, None, stride, padding, groups=2), inputs)
+
+
+@pytest.mark.parametrize("keys", [40, 300])
+def test_queries_that_share_a_head_of_keys_and_have_threads_of_their_own(keys):
+    torch.set_num_threads(16)  # the file's fixture restores it
+    inputs = [torch.randn(1, 16, 1, 64), torch.randn(1, 2, keys, 64), torch.randn(1, 2, keys, 64)]
+    assert_accurate(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), inputs, False)

@@ -100,10 +100,11 @@ class PythonObserver final : public lazy::Observer {
     for (const lazy::TracedCall& call : run.expanded.trace.calls) identity.push_back(call.site);
     const uint64_t key = hash_bytes(bytes_of(identity));
     std::vector<double> times;
-    std::vector<std::pair<int, std::vector<double>>> tasks;
+    std::vector<std::tuple<int, int, bool, std::vector<double>>> tasks;
     for (const lazy::GraphRun::Kernel& kernel : run.kernels) {
       times.insert(times.end(), {seconds(kernel.begin), seconds(kernel.end)});
-      if (with_task_times_) tasks.emplace_back(kernel.tasks.threads, kernel.tasks.seconds);
+      const auto& [threads, first_thread, joins_previous, seconds] = kernel.tasks;
+      if (with_task_times_) tasks.emplace_back(threads, first_thread, joins_previous, seconds);
     }
     notify_safely([&](const py::object& listener) {
       // Python code may let another thread in, which may replace the cache or evict from it.

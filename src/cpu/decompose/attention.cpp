@@ -54,12 +54,15 @@ Value weigh_values_by_ranges(Value weights, Value values, const Target& target) 
 
 }  // namespace
 
-AttentionStyle attention_style(const Target& target) {
+AttentionStyle attention_style(const Machine& machine) {
   // Results are stored with the heads of a token together, as the projections around them want.
-  const auto multiply = [&target](Value a, Value b, bool is_result) {
+  const auto multiply = [&machine](Value a, Value b, bool is_result) {
+    const Target& target = machine.target;
     constexpr int kBeforeHeads = 1;
     if (is_result && a.rank() == 5 && a.size(2) * a.size(3) <= target.tuning.streaming.max_rows &&
-        a.size(4) >= (kMinRanges + 1) * kMinRangeKeys && b.elements() > 0) {
+        a.size(4) >= (kMinRanges + 1) * kMinRangeKeys && b.elements() > 0 &&
+        !machine.splits_streams(b.size(0) * b.size(1), a.size(2) * a.size(3),
+                                b.size(3) * b.size(4) * size_of(b.dtype()))) {
       return weigh_values_by_ranges(a, b, target);
     }
     // Each key meets all of these queries, which would be widened again every time.

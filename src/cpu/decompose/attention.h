@@ -2,11 +2,11 @@
 // only ever exist for a few queries at a time, in cache.
 #pragma once
 
-#include "cpu/target/target.h"
+#include "cpu/target/machine.h"
 #include "passes/expand_attention.h"
 
 namespace quickmatch::cpu {
 
-AttentionStyle attention_style(const Target& target);
+AttentionStyle attention_style(const Machine& machine);
 
 }  // namespace quickmatch::cpu

@@ -41,10 +41,14 @@ struct PhasedDim {
   std::vector<Phase> phases;
   int64_t tap_step;     // from one of a phase's taps to the next
   int64_t output_step;  // how far back in the output that step leads
+  // The output has one position, so each position of the input meets a tap of its own.
+  bool is_spread = false;
 };
 
 PhasedDim phases_of(int64_t size, int64_t kernel, int64_t stride, int64_t padding,
                     int64_t dilation) {
+  if (size > 1 && dilation == 1 && size + 2 * padding == kernel)
+    return {{{0, size, padding, 1, 0}}, 1, 1, true};
   const int64_t common = std::gcd(stride, dilation);
   PhasedDim dim{{}, stride / common, dilation / common};
   for (int64_t tap = 0; tap < std::min(kernel, dim.tap_step); ++tap) {
@@ -57,9 +61,22 @@ PhasedDim phases_of(int64_t size, int64_t kernel, int64_t stride, int64_t paddin
   return dim;
 }
 
+// Winograd's transforms are kernels of their own. Among many threads, the barriers after those can
+// take longer than the multiplications that they save.
+bool repays_transforms(DimsRef output_shape, DimsRef weight_shape, const Machine& machine) {
+  constexpr double kKernels = 5;
+  constexpr double kSavedShare = 1 - 16.0 / 36;
+  if (machine.threads < machine.tuning().threads.min_for_two_way_split) return true;
+  const double lanes = machine.target.vector_bytes / static_cast<double>(size_of(DType::F32));
+  const double direct = static_cast<double>(product(output_shape)) *
+                        static_cast<double>(product(weight_shape.drop_front())) /
+                        (lanes * machine.tuning().narrow.multiplies_per_cycle * machine.threads);
+  return kSavedShare * direct > kKernels * machine.barrier_cycles();
+}
+
 }  // namespace
 
-Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Target& target,
+Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Machine& machine,
                   WinogradGuard& guard) {
   const auto rank = static_cast<int>(spec.stride.size());
   const Dims shape = spec.output_shape(x.shape(), weight.shape());
@@ -67,9 +84,11 @@ Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Target& tar
   const int64_t spare = spec.groups == 1 ? x.size(1) % 2 : 0;
   const MatmulSize size{product(shape) / shape[1], weight.size(0) / spec.groups,
                         (weight.size(1) + spare) * product(DimsRef(weight.shape()).drop_front(2))};
-  std::tie(x, weight) = factors_for(x, weight, size, target);
-  if (const Value result = winograd_conv(x, weight, spec, guard))
-    return channels_first(result, shape);
+  std::tie(x, weight) = factors_for(x, weight, size, machine.target);
+  if (repays_transforms(shape, weight.shape(), machine)) {
+    if (const Value result = winograd_conv(x, weight, spec, guard))
+      return channels_first(result, shape);
+  }
   Dims zero_channels(weight.rank(), 0);
   zero_channels[1] = is_half(x.dtype()) ? spare : 0;
   weight = pad(weight, Dims(weight.rank(), 0), zero_channels, 0);
@@ -92,12 +111,14 @@ Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Target& tar
 // Each phase of a strided convolution is a dense one over some of the taps, so no zero that the
 // stride would insert is ever multiplied.
 Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec,
-                             const Target& target, WinogradGuard& guard) {
+                             const Machine& machine, WinogradGuard& guard) {
   const MatmulSize size{product(input_shape) / input_shape[1], weight.size(1),
                         weight.size(0) / spec.groups};
-  std::tie(grad, weight) = factors_for(grad, weight, size, target);
-  if (const Value result = winograd_input_grad(grad, weight, input_shape, spec, guard))
-    return channels_first(result, input_shape);
+  std::tie(grad, weight) = factors_for(grad, weight, size, machine.target);
+  if (repays_transforms(grad.shape(), weight.shape(), machine)) {
+    if (const Value result = winograd_input_grad(grad, weight, input_shape, spec, guard))
+      return channels_first(result, input_shape);
+  }
   const auto rank = static_cast<int>(spec.stride.size());
   std::vector<PhasedDim> dims;
   Dims before(rank, 0);
@@ -110,7 +131,8 @@ Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, cons
     for (const Phase& phase : dims[dim].phases) {
       before[dim] =
           std::max(before[dim], (phase.taps - 1) * dims[dim].output_step - phase.first_output);
-      after[dim] = std::max(after[dim], phase.first_output + phase.positions - grad.size(dim + 2));
+      const int64_t reach = dims[dim].is_spread ? 1 : phase.positions;
+      after[dim] = std::max(after[dim], phase.first_output + reach - grad.size(dim + 2));
     }
   }
   const Value padded = channels_last(grad, before, after);
@@ -131,12 +153,13 @@ Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, cons
     Contraction loops(padded, weight);
     loops.add(shape[0], dy[0], 0);
     for (int dim = 0; dim < rank; ++dim) {
-      loops.add(phases[dim].positions, dy[dim + 1], 0);
+      const bool is_spread = dims[dim].is_spread;
+      loops.add(phases[dim].positions, is_spread ? 0 : dy[dim + 1], is_spread ? w[dim + 2] : 0);
       loops.start_at((phases[dim].first_output + before[dim]) * dy[dim + 1],
                      phases[dim].first_tap * w[dim + 2]);
       place.shape[dim + 1] = phases[dim].positions;
       place.offset += phases[dim].start * place.strides[dim + 1];
-      place.strides[dim + 1] *= spec.stride[dim];
+      place.strides[dim + 1] *= is_spread ? 1 : spec.stride[dim];
     }
     loops.add(spec.groups, outputs, outputs * w[0]);
     loops.add(weight.size(1), 0, w[1]);
@@ -152,11 +175,14 @@ Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, cons
 }
 
 Value expand_conv_weight_grad(Value grad, Value x, DimsRef weight_shape, const ConvSpec& spec,
-                              const Target& target, WinogradGuard& guard) {
+                              const Machine& machine, WinogradGuard& guard) {
   const MatmulSize size{product(weight_shape.drop_front()), weight_shape[0] / spec.groups,
                         grad.elements() / grad.size(1)};
-  std::tie(grad, x) = factors_for(grad, x, size, target);
-  if (const Value result = winograd_weight_grad(grad, x, weight_shape, spec, guard)) return result;
+  std::tie(grad, x) = factors_for(grad, x, size, machine.target);
+  if (repays_transforms(grad.shape(), weight_shape, machine)) {
+    if (const Value result = winograd_weight_grad(grad, x, weight_shape, spec, guard))
+      return result;
+  }
   constexpr int64_t kFewChannels = 16;
   const auto rank = static_cast<int>(spec.stride.size());
   const Value input = channels_last(x, spec.padding, spec.padding);

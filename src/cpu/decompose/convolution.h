@@ -3,15 +3,15 @@
 #pragma once
 
 #include "cpu/decompose/winograd.h"
-#include "cpu/target/target.h"
+#include "cpu/target/machine.h"
 
 namespace quickmatch::cpu {
 
-Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Target& target,
+Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Machine& machine,
                   WinogradGuard& guard);
 Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec,
-                             const Target& target, WinogradGuard& guard);
+                             const Machine& machine, WinogradGuard& guard);
 Value expand_conv_weight_grad(Value grad, Value x, DimsRef weight_shape, const ConvSpec& spec,
-                              const Target& target, WinogradGuard& guard);
+                              const Machine& machine, WinogradGuard& guard);
 
 }  // namespace quickmatch::cpu

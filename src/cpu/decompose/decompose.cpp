@@ -31,8 +31,9 @@ Value gather_from_rows(Graph& graph, Node node) {
   return append(graph, std::move(node));
 }
 
-Graph expand(const Graph& graph, const Target& target, const ArgumentBounds& bounds) {
-  AttentionExpander attention(attention_style(target));
+Graph expand(const Graph& graph, const Machine& machine, const ArgumentBounds& bounds) {
+  const Target& target = machine.target;
+  AttentionExpander attention(attention_style(machine));
   QuantizedMatmuls quantized(target, bounds);
   WinogradGuard guard;
   const auto expand_node = [&](Graph& result, const Node& node, NodeId id) -> Value {
@@ -54,12 +55,12 @@ Graph expand(const Graph& graph, const Target& target, const ArgumentBounds& bou
           return multiply_matrices(a, b, target);
         }
       case Op::Conv:
-        return expand_conv(operand(0), operand(1), spec(), target, guard);
+        return expand_conv(operand(0), operand(1), spec(), machine, guard);
       case Op::ConvInputGrad:
-        return expand_conv_input_grad(operand(0), operand(1), node.type.shape, spec(), target,
+        return expand_conv_input_grad(operand(0), operand(1), node.type.shape, spec(), machine,
                                       guard);
       case Op::ConvWeightGrad:
-        return expand_conv_weight_grad(operand(0), operand(1), node.type.shape, spec(), target,
+        return expand_conv_weight_grad(operand(0), operand(1), node.type.shape, spec(), machine,
                                        guard);
       default:
         return attention.expand(result, node, graph, id);
@@ -81,10 +82,10 @@ Graph expand(const Graph& graph, const Target& target, const ArgumentBounds& bou
 
 }  // namespace
 
-Graph decompose(Graph graph, const Target& target, const ArgumentBounds& bounds) {
+Graph decompose(Graph graph, const Machine& machine, const ArgumentBounds& bounds) {
   bool has_convolutions = false;
   for (NodeId id = 0; id < graph.size(); ++id) has_convolutions |= graph[id].op == Op::Conv;
-  run_pass("expand", [&](const Graph& whole) { return expand(whole, target, bounds); }, graph);
+  run_pass("expand", [&](const Graph& whole) { return expand(whole, machine, bounds); }, graph);
   // A convolution pads its input just as its weight's gradient and its siblings do.
   if (has_convolutions) run_pass("merge_common_subexpressions", merge_common_subexpressions, graph);
   run_pass("remove_dead_code", remove_dead_code, graph);

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "cpu/ir/argument_bounds.h"
-#include "cpu/target/target.h"
+#include "cpu/target/machine.h"
 #include "ir/graph.h"
 
 namespace quickmatch::cpu {
 
 // Rewrites matmuls, convolutions and attention into views, pointwise operations and reductions,
 // and takes very long reductions in two steps. The result has no dead nodes.
-Graph decompose(Graph graph, const Target& target, const ArgumentBounds& bounds = {});
+Graph decompose(Graph graph, const Machine& machine, const ArgumentBounds& bounds = {});
 
 }  // namespace quickmatch::cpu

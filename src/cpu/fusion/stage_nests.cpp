@@ -170,6 +170,13 @@ class Joiner {
     return true;
   }
 
+  bool splits(const Nest& nest, const StreamedMatmul& matmul) const {
+    const Access& stream = nest.accesses[matmul.operand];
+    const AxisSet batch = stream.axes() & axes_tiled_by_first(nest, rank_);
+    return machine_.splits_streams(nest.points(batch), nest.points(matmul.rows),
+                                   slab_bytes(nest, stream, rank_));
+  }
+
   // Whether tiles would be narrow columns of some array or of a matmul, or would split the rows
   // that share a stream.
   bool has_narrow_tiles(const Nest& nest) const {
@@ -179,7 +186,7 @@ class Joiner {
     if (is_tiled(column) && match_matmul(nest, column).rows != 0) return true;
     const std::optional<StreamedMatmul> streamed =
         match_streamed_matmul(nest, machine_.tuning().streaming.max_rows);
-    if (streamed && (streamed->rows & tiled)) return true;
+    if (streamed && (streamed->rows & tiled) && !splits(nest, *streamed)) return true;
     return std::ranges::any_of(nest.accesses, [&](const Access& access) {
       int64_t narrowest = tuning_.min_tile_width;  // step along the grid
       int64_t longest = 0;                         // step within a tile
@@ -239,6 +246,11 @@ class Joiner {
     const Tuning::Threads& tuning = machine_.tuning().threads;
     const int threads = tuning.for_work(static_cast<double>(work), machine_.threads);
     if (points >= tuning.tasks_to_balance * threads) return true;
+    // One point then takes less time than the barriers that it saves.
+    if (points <= threads && points >= tuning_.min_rows_to_share &&
+        work / points <= tuning_.max_lone_points) {
+      return true;
+    }
     if (has_matmul) return points % threads == 0 && holds_scores();
     return points >= tuning_.min_rows_to_share &&
            points >= share_of(round_up(points, threads), tuning_.min_balance);

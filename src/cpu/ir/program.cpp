@@ -5,6 +5,8 @@
 #include <bit>
 #include <ostream>
 
+#include "support/rounding.h"
+
 namespace quickmatch::cpu {
 namespace {
 
@@ -73,6 +75,13 @@ std::ostream& operator<<(std::ostream& out, const Nest& nest) {
   return out;
 }
 
+int64_t Kernel::tasks() const {
+  int64_t count = 1;
+  for (size_t axis = 0; axis + sequential_axes < tile.size(); ++axis)
+    count *= divide_up(extents[axis], tile[axis]);
+  return count;
+}
+
 std::ostream& operator<<(std::ostream& out, const Step& step) {
   if (const auto* kernel = std::get_if<Kernel>(&step)) {
     out << "kernel";
@@ -81,6 +90,7 @@ std::ostream& operator<<(std::ostream& out, const Step& step) {
     }
     if (kernel->scratch_bytes > 0) out << " scratch=" << kernel->scratch_bytes;
     if (kernel->prefetch.array != kNone) out << " prefetch=a" << kernel->prefetch.array;
+    if (kernel->joins_previous) out << " joins";
     out << '\n';
     for (const Nest& nest : kernel->stages) out << nest;
     return out;

@@ -79,10 +79,15 @@ struct Kernel {
   int64_t scratch_bytes = 0;
   double cycles = 0;  // an estimate, for one thread
 
+  // See schedule/waves.h. The kernel's shares of tasks go to the threads from `first_thread` on.
+  bool joins_previous = false;
+  int first_thread = 0;
+
   // See memory/undo_log.h. The nth Undo step takes back the nth UndoableEdit.
   enum class Kind : uint8_t { Plain, UndoableEdit, Undo };
   Kind kind = Kind::Plain;
 
+  int64_t tasks() const;
   // How many points of a stage's axis one tile has at most.
   int64_t tile_extent(const Axis& axis) const {
     return axis.tile == kNone ? axis.extent : tile[axis.tile] * axis.tile_scale;

@@ -54,6 +54,11 @@ bool updates_pointwise(const Kernel& kernel, ArrayId from, ArrayId to) {
          std::ranges::none_of(only_user->exprs, is_indirect);
 }
 
+bool is_row_scan(const Step& step) {
+  const auto* const host = std::get_if<HostStep>(&step);
+  return host != nullptr && host->routine && std::holds_alternative<RowScan>(*host->routine);
+}
+
 class Aliaser {
  public:
   explicit Aliaser(Program& program)
@@ -63,8 +68,8 @@ class Aliaser {
 
   void run() {
     for (int position = 0; position < std::ssize(program_.steps); ++position) {
-      auto* kernel = std::get_if<Kernel>(&program_.steps[position]);
-      if (kernel == nullptr) continue;
+      const Step& step = program_.steps[position];
+      if (std::holds_alternative<HostStep>(step) && !is_row_scan(step)) continue;
       llvm::SmallVector<ArrayId, 4> born;
       llvm::SmallVector<ArrayId, 8> read;
       for_each_use(program_.steps[position], [&](ArrayId id, bool is_write) {
@@ -143,7 +148,10 @@ class Aliaser {
       } else if (is_updated && (reads || writes)) {
         return;
       } else if (writes) {
-        if (kernel == nullptr || !updates_pointwise(*kernel, from, to)) return;
+        const bool is_pointwise = kernel != nullptr
+                                      ? updates_pointwise(*kernel, from, to)
+                                      : reads && is_row_scan(program_.steps[position]);
+        if (!is_pointwise) return;
         is_updated = true;
       }
     }
@@ -234,21 +242,29 @@ void resolve_aliases(Program& program) {
 void assign_offsets(Program& program) {
   std::vector<Lifetime> lives = find_lifetimes(program);
   Arena arena;
-  for (int position = 0; position < std::ssize(program.steps); ++position) {
-    for (const bool is_birth : {true, false}) {
-      for_each_use(program.steps[position], [&](ArrayId id, bool /*is_write*/) {
-        Array& array = program.arrays[id];
-        int& event = is_birth ? lives[id].first : lives[id].last;
-        if (array.kind != Array::Kind::Temporary || event != position) return;
-        event = kNone;
-        const int64_t bytes = round_up(std::max<int64_t>(array.bytes, 1), kAlignment);
-        if (is_birth) {
-          array.offset = arena.take(bytes);
-        } else {
-          arena.give_back(array.offset, bytes);
-        }
-      });
-    }
+  const auto joins_previous = [&](int position) {
+    const auto* kernel = std::get_if<Kernel>(&program.steps[position]);
+    return kernel != nullptr && kernel->joins_previous;
+  };
+  const auto visit = [&](int position, bool is_birth) {
+    for_each_use(program.steps[position], [&](ArrayId id, bool /*is_write*/) {
+      Array& array = program.arrays[id];
+      int& event = is_birth ? lives[id].first : lives[id].last;
+      if (array.kind != Array::Kind::Temporary || event != position) return;
+      event = kNone;
+      const int64_t bytes = round_up(std::max<int64_t>(array.bytes, 1), kAlignment);
+      if (is_birth) {
+        array.offset = arena.take(bytes);
+      } else {
+        arena.give_back(array.offset, bytes);
+      }
+    });
+  };
+  // The kernels of a wave run at once, so none can have the memory that another frees.
+  for (int end = 1, begin = 0; end <= std::ssize(program.steps); ++end) {
+    visit(end - 1, true);
+    if (end < std::ssize(program.steps) && joins_previous(end)) continue;
+    for (; begin < end; ++begin) visit(begin, false);
   }
   program.arena_bytes = arena.size();
 }
@@ -267,10 +283,13 @@ size_t first_write_to_an_argument(const Program& program) {
 
 }  // namespace
 
-void plan_memory(Program& program) {
+void update_in_place(Program& program) {
   program.commit_point = program.after_last_host_step();
   Aliaser(program).run();
   program.drop_empty_kernels();
+}
+
+void plan_memory(Program& program) {
   resolve_aliases(program);
   program.commit_point = first_write_to_an_argument(program);
   assign_offsets(program);

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <variant>
 
+#include "backend/metrics.h"
 #include "backend/settings.h"
 #include "cpu/codegen/emitter.h"
 #include "cpu/runtime/parallel_region.h"
@@ -111,6 +112,7 @@ class CpuExecutable final : public Executable, public std::enable_shared_from_th
         } else if (kernel->kind == Kernel::Kind::Undo) {
           undoing_.push_back(std::move(launch));
         } else {
+          cycles_ += static_cast<int64_t>(kernel->cycles);
           tasks_.push_back({std::move(launch), {}, kernel->kind == Kernel::Kind::UndoableEdit});
         }
         next_code = next_code.subspan(kernel->stages.size());
@@ -146,6 +148,8 @@ class CpuExecutable final : public Executable, public std::enable_shared_from_th
 
   std::vector<BufferRef> run(std::span<const Argument> arguments, std::span<const int64_t> scalars,
                              const RunOptions& options) const override {
+    static std::atomic<int64_t>& total_cycles = counter("KernelCycles");
+    total_cycles.fetch_add(cycles_, std::memory_order_relaxed);
     finish_suspended_runs(options.poll);
     Run run{{arguments, scalars, *pool_, std::max(1, pool_->size())}, options.observer};
     run.times.resize(profile_ ? tasks_.size() : 0);
@@ -234,6 +238,8 @@ class CpuExecutable final : public Executable, public std::enable_shared_from_th
     }
     if (run.observer == nullptr || run.task_times == nullptr) return run_in_order(parts, run.state);
     run.task_times->threads = std::max(run.task_times->threads, parts[0].threads);
+    run.task_times->first_thread = parts[0].launch->first_thread();
+    run.task_times->joins_previous = parts[0].launch->joins_previous();
     time_tasks(parts[0], run.state, run.task_times->seconds);
   }
 
@@ -305,6 +311,7 @@ class CpuExecutable final : public Executable, public std::enable_shared_from_th
   int64_t arena_bytes_;
   int64_t workspace_bytes_ = 0;
   int64_t footprint_ = 0;
+  int64_t cycles_ = 0;  // of all its kernels, as estimated
   std::vector<MachineCodeRef> code_;
   PoolRef pool_;
   std::unique_ptr<Profile> profile_;

@@ -96,12 +96,15 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
     : prefetch_(kernel.prefetch),
       extents_(kernel.extents),
       tile_(kernel.tile),
+      tasks_(kernel.tasks()),
       scratch_bytes_(kernel.scratch_bytes),
       cycles_(kernel.cycles),
-      max_threads_(tuning.threads.for_work(kernel.cycles, kMaxThreads)) {
+      max_threads_(tuning.threads.for_work(kernel.cycles, kMaxThreads)),
+      first_thread_(kernel.first_thread),
+      joins_previous_(kernel.joins_previous) {
   for (size_t axis = 0; axis < tile_.size(); ++axis) {
     counts_.push_back(divide_up(extents_[axis], tile_[axis]));
-    (axis + kernel.sequential_axes < tile_.size() ? tasks_ : ranges_per_task_) *= counts_.back();
+    if (axis + kernel.sequential_axes >= tile_.size()) ranges_per_task_ *= counts_.back();
   }
   if (prefetch_.array != kNone) {
     prefetch_bytes_ = program.arrays[prefetch_.array].bytes - prefetch_.first_byte;

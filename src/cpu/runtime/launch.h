@@ -39,6 +39,8 @@ class Launch {
   int64_t workspace_bytes() const;
   int64_t footprint() const;
   double cycles() const { return cycles_; }
+  bool joins_previous() const { return joins_previous_; }
+  int first_thread() const { return first_thread_; }
 
  private:
   struct Binding {  // an address in a frame
@@ -75,11 +77,13 @@ class Launch {
   Dims extents_;
   Dims tile_;
   Dims counts_;
-  int64_t tasks_ = 1;
+  int64_t tasks_;
   int64_t ranges_per_task_ = 1;
   int64_t scratch_bytes_;
   double cycles_;
   int max_threads_;
+  int first_thread_;
+  bool joins_previous_;
 };
 
 // One thread's copy of the frames, and its position in the grid.

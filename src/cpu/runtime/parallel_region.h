@@ -1,7 +1,7 @@
 // Runs a sequence of kernels with one fork and one join.
 //
 // The pool does not promise that its threads run at once, so nothing waits for a thread to arrive.
-// A kernel ends when its last task does, whoever has run that, and the first thread can do it all.
+// A wave ends when its last task does, whoever has run that, and the first thread can do it all.
 #pragma once
 
 #include "cpu/runtime/launch.h"

@@ -24,25 +24,29 @@ struct Ranges {
 
   int64_t count() const { return rows * ranges; }
   int64_t start(int64_t index) const {
+    if (ranges == 1) return index * length;
     return index / ranges * length + index % ranges * (length / ranges);
   }
 };
 
+template <typename Sum, typename Combine>
+constexpr auto kIdentity = static_cast<Sum>(std::is_same_v<Combine, std::plus<>> ? -0.0 : 1.0);
+
 // Combines each of N ranges from `first` into its entry of `totals`, and calls visit(place, total)
-// along the way.
+// along the way. Whole rows have no totals.
 template <int N, typename Sum, typename Term, typename Combine, typename Visit>
 void walk(const Ranges& all, int64_t first, const Term* terms, Sum* totals, Visit visit) {
   std::array<int64_t, N> starts{};
   std::array<Sum, N> sums{};
   for (int chain = 0; chain < N; ++chain) {
     starts[chain] = all.start(first + chain);
-    sums[chain] = totals[first + chain];
+    sums[chain] = all.ranges == 1 ? kIdentity<Sum, Combine> : totals[first + chain];
   }
   const auto step = [&](Sum& sum, int64_t place) {
     sum = Combine()(sum, static_cast<Sum>(terms[place]));
     visit(place, sum);
   };
-  const int64_t shortest = all.length / all.ranges;
+  const int64_t shortest = all.ranges == 1 ? all.length : all.length / all.ranges;
   for (int64_t at = 0; at < shortest; ++at) {
 #pragma GCC unroll 4
     for (int chain = 0; chain < N; ++chain) step(sums[chain], starts[chain] + at);
@@ -51,7 +55,7 @@ void walk(const Ranges& all, int64_t first, const Term* terms, Sum* totals, Visi
   for (int chain = 0; chain < N; ++chain) {
     const int64_t end = all.start(first + chain + 1);
     for (int64_t place = starts[chain] + shortest; place < end; ++place) step(sums[chain], place);
-    totals[first + chain] = sums[chain];
+    if (all.ranges > 1) totals[first + chain] = sums[chain];
   }
 }
 
@@ -74,13 +78,13 @@ void walk_all(const Ranges& all, const Term* terms, Sum* totals, const ThreadPoo
 template <typename Term, typename Sum, typename Combine>
 void scan_as(const RowScan& scan, const Term* terms, Term* results, const ThreadPool& pool) {
   constexpr bool kAdds = std::is_same_v<Combine, std::plus<>>;
-  const auto identity = static_cast<Sum>(kAdds ? -0.0 : 1.0);
+  const Sum identity = kIdentity<Sum, Combine>;
   // In another order, other floats could overflow, or round in a way that shows.
   constexpr bool kMayReorder = std::is_integral_v<Sum> || (kAdds && sizeof(Sum) > sizeof(Term));
   const bool splits = kMayReorder && scan.rows < kEnoughRows;
   const Ranges all{scan.rows, scan.length, splits ? divide_up(scan.length, kRangeLength) : 1};
 
-  std::vector<Sum> totals(all.count(), identity);
+  std::vector<Sum> totals(all.ranges > 1 ? all.count() : 0, identity);
   if (all.ranges > 1) {
     walk_all<Combine>(all, terms, totals.data(), pool, [](int64_t /*place*/, Sum /*total*/) {});
     for (auto row = totals.begin(); row != totals.end(); row += all.ranges)

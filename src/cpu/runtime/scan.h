@@ -8,6 +8,7 @@
 namespace quickmatch::cpu {
 
 // The result does not depend on the number of threads.
+// The results may take the place of the terms.
 void scan_rows(const RowScan& scan, const void* terms, void* results, const ThreadPool& pool);
 
 }  // namespace quickmatch::cpu

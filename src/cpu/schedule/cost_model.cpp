@@ -54,7 +54,11 @@ double CostModel::cost(int axis) const {
 
   const auto all = static_cast<double>(nest_.points());
   const auto results = static_cast<double>(nest_.points(~nest_.axes_with(Role::Reduce)));
-  if (axis == kNone) return all * inner + results * (outer + 1);
+  if (axis == kNone) {
+    // The processor overlaps the chains of short reductions by itself.
+    const bool waits = all >= results * static_cast<double>(costs_.long_chain);
+    return all * std::max(inner, waits ? costs_.chain_step : 0) + results * (outer + 1);
+  }
   const int64_t extent = nest_.axes[axis].extent;
   const double entries = 1 / static_cast<double>(extent);
   const double vectors = static_cast<double>(divide_up(extent, lanes_)) * entries;

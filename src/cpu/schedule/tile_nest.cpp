@@ -165,15 +165,40 @@ class NestTiler {
     return depth * extents_[column] > tuning_.matmul.weight_dominance * row_traffic;
   }
 
+  // When the last thread ends, in multiply-adds for each term of the sum. Tiles are taken down the
+  // columns, so a thread's next one mostly has the same panels, which it keeps if they fit.
+  double makespan(int column, AxisSet rows, int64_t batches, const Matmul& matmul) const {
+    const Tuning::Matmul& tuning = tuning_.matmul;
+    const int64_t depth = nest_.points(nest_.axes_with(Role::Reduce));
+    const int64_t width = round_up(sizes_[column], units_[column]);
+    const int64_t height = round_up(tile_points(rows), nest_.schedule.rows);
+    const int64_t down = tile_count(rows);
+    const int64_t turns = divide_up(batches * tile_count(only(column)) * down, threads_);
+    const bool keeps_panels =
+        nest_.accesses[matmul.panel].bytes(depth * width) <= machine_.target.l2_bytes &&
+        !(is_packed(matmul.panel) && is_sum_split());
+    const double fetches =
+        static_cast<double>(keeps_panels ? turns + down - std::gcd(turns, down) : turns * down) /
+        static_cast<double>(down);
+    // Threads whose tiles are short, at an edge, go on to steal.
+    const double even = static_cast<double>(batches * nest_.points(rows | only(column))) /
+                        static_cast<double>(threads_ * tile_points(rows | only(column)));
+    const double tiles = std::min(static_cast<double>(turns), even + 0.5);
+    const int64_t each = height * (width + tuning.fetch_cost) + tuning.task_cost / depth;
+    return (tiles + tuning.lag) * static_cast<double>(each) +
+           static_cast<double>(tuning.fetch_cost * width) * fetches;
+  }
+
   // Among many threads, thin tiles would each bring in all of one operand for a little arithmetic.
   // So if the caches allow a few tiles for each thread, this finds those with which the last thread
   // ends soonest.
-  bool split_both_ways(int column, AxisSet rows, int64_t batches, int64_t max_height,
+  bool split_both_ways(int column, const Matmul& matmul, int64_t batches, int64_t max_height,
                        int64_t max_width) {
+    const AxisSet rows = nest_.axes_with(Loop::Row);
     const AxisList row_axes = list_of(nest_, rows);
-    const int64_t max_rounds = tuning_.threads.tasks_to_balance;
+    const int64_t max_rounds = tuning_.threads.max_tasks;
     std::optional<Dims> best;
-    int64_t least = INT64_MAX;
+    double least = INFINITY;
     const Dims original = sizes_;
     const int64_t widest =
         std::clamp(max_width, units_[column], round_up(extents_[column], units_[column]));
@@ -185,13 +210,11 @@ class NestTiler {
             divide_up(nest_.points(rows), std::max<int64_t>(1, rounds * threads_ / blocks));
         for (const int64_t height : {share, round_up(share, nest_.schedule.rows), 2 * share}) {
           fit(row_axes, std::min(height, max_height));
-          const int64_t turns = divide_up(blocks * tile_count(rows), threads_);
-          const int64_t padded = round_up(tile_points(rows), nest_.schedule.rows);
-          const int64_t cost =
-              turns * (padded * width + tuning_.matmul.fetch_cost * (padded + width));
-          if (turns > max_rounds || cost >= least) continue;
-          least = cost;
-          best = sizes_;
+          if (blocks * tile_count(rows) > max_rounds * threads_) continue;
+          if (const double cost = makespan(column, rows, batches, matmul); cost < least) {
+            least = cost;
+            best = sizes_;
+          }
         }
       }
     }
@@ -203,6 +226,9 @@ class NestTiler {
     const Tuning::Matmul& tuning = tuning_.matmul;
     const AxisSet rows = nest_.axes_with(Loop::Row);
     const AxisSet batch = nest_.axes_with(Role::Map) & ~rows & ~only(column);
+    const auto put_rows_last = [&] {
+      std::ranges::stable_partition(order, [&](int axis) { return !(rows & only(axis)); });
+    };
     const int64_t lane_bytes = size_of(DType::F32);
     const int64_t depth_bytes =
         tile_points(nest_.axes_with(Role::Reduce) & ~nest_.axes_with(Loop::Word)) *
@@ -225,7 +251,8 @@ class NestTiler {
     // With a few rows in each tile, unpacked weights pass through the cache and need not stay.
     const int64_t widest = packs_.empty() ? max_width * tuning.packed_rows_width : max_width;
     if (threads_ >= tuning_.threads.min_for_two_way_split && parts > 1 &&
-        split_both_ways(column, rows, batches, height, widest)) {
+        split_both_ways(column, matmul, batches, height, widest)) {
+      put_rows_last();
       return fit(list_of(nest_, batch), 1);
     }
     const int64_t blocks = batches * tile_count(only(column));
@@ -243,7 +270,7 @@ class NestTiler {
     const int64_t reloaded_rows = nest_.points(rows) * (tile_count(only(column)) - 1);
     const int64_t reloaded_columns = extents_[column] * (tile_count(rows) - 1);
     if (splits_columns && (!packs_rows || reloaded_rows <= reloaded_columns)) {
-      std::ranges::stable_partition(order, [&](int axis) { return !(rows & only(axis)); });
+      put_rows_last();
     }
   }
 

@@ -20,7 +20,23 @@ AxisList list_of(const Nest& nest, AxisSet set) {
 
 int64_t part_size(int64_t extent, int64_t limit, int64_t unit, int64_t multiple) {
   const int64_t parts = round_up(divide_up(extent, std::max(unit, limit / unit * unit)), multiple);
-  return std::min(extent, round_up(divide_up(extent, parts), unit));
+  const auto size_for = [&](int64_t count) {
+    return std::min(extent, round_up(divide_up(extent, count), unit));
+  };
+  // Rounding to units leaves some of many threads a part fewer. Smaller parts may share out better.
+  constexpr int64_t kManyThreads = 8;
+  constexpr int64_t kMaxRounds = 12;
+  constexpr double kWorthwhile = 0.95;
+  const auto longest_share = [&](int64_t size) {
+    return divide_up(divide_up(extent, size), multiple) * size;
+  };
+  int64_t best = size_for(parts);
+  const int64_t most = multiple < kManyThreads ? 0 : std::min(3 * parts, kMaxRounds * multiple);
+  for (int64_t count = parts + multiple; count <= most; count += multiple) {
+    if (longest_share(size_for(count)) < share_of(longest_share(best), kWorthwhile))
+      best = size_for(count);
+  }
+  return best;
 }
 
 void fit_tile(Dims& sizes, DimsRef extents, DimsRef units, const AxisList& axes, int64_t points,

@@ -13,6 +13,8 @@ struct Tuning {
     double instructions_per_cycle = 2.5;  // sustained by loops that mix loads and arithmetic
     double bytes_per_cycle = 4;           // that one core streams from memory
     double loop_entry = 6;                // setting up addresses and mispredicting the exit
+    double chain_step = 8;                // a scalar reduction waits for each of its additions
+    int64_t long_chain = 64;              // terms, from which that shows
     double horizontal_reduction = 12;     // shuffles and adds from several vectors to one scalar
     double partial_store = 16;            // a masked or lane-by-lane store of a row's last vector
     double transposed_load = 4;           // a vector's share of an in-register transpose
@@ -92,6 +94,10 @@ struct Tuning {
     int64_t max_tasks = 8;            // for each thread, so that one that lags can be helped
     int64_t tasks_to_balance = 4;     // for each thread; with this many, any count shares evenly
     int min_for_two_way_split = 4;    // fewer threads share a matmul's rows or its columns
+    double barrier_cycles = 1400;  // for each doubling of the threads, with the wait for the last
+    double launch_cycles = 1000;   // to set up a kernel's frames, and to fetch its cold code
+    double max_joining_cycles = 2e5;  // for each thread; beside more, a barrier costs nothing
+    size_t max_wave_kernels = 32;     // a thread that steals looks through them all
 
     // How many of the `available` threads are worth using.
     int for_work(double cycles, int available) const {
@@ -122,6 +128,8 @@ struct Tuning {
     int64_t min_task_strips = 8;      // of rows in a task, to repay bringing in a block of weights
     int64_t max_result_depths = 4;    // a wider result leaves the cache, whichever thread wrote it
     int64_t fetch_cost = 12;          // multiply-adds, to bring an element into a core and pack it
+    int64_t task_cost = 8000;         // multiply-adds, to take a task and to start its loops
+    double lag = 0.2;                 // of a task, by which the slowest of many threads is late
     int64_t weight_dominance = 2;     // weights this much larger than the rows are what is shared
   } matmul;
 
@@ -155,10 +163,11 @@ struct Tuning {
     int64_t small_points = 1 << 15;  // a kernel this small need not share evenly among threads
     int64_t min_rows_to_share = 8;   // with no matmul, this many may be one or two for each thread,
     double min_balance = 0.8;        // if the threads are then this busy
-    int64_t tiny_points = 1 << 12;   // a producer this small must not force its tiling on others
-    int64_t min_tile_width = 16;     // elements; narrower tiles use only part of a cache line
-    int64_t max_tile_l2 = 8;         // times L2; such a tile still beats a trip to memory
-    int64_t max_halo_terms = 48;     // a deeper producer is not held up by memory
+    int64_t max_lone_points = 1 << 17;  // a tile this small may leave some of many threads idle
+    int64_t tiny_points = 1 << 12;      // a producer this small must not force its tiling on others
+    int64_t min_tile_width = 16;        // elements; narrower tiles use only part of a cache line
+    int64_t max_tile_l2 = 8;            // times L2; such a tile still beats a trip to memory
+    int64_t max_halo_terms = 48;        // a deeper producer is not held up by memory
     int64_t min_lines_per_halo_line = 4;  // which bounds the recomputation at a quarter
     double halo_l2 = 0.625;               // of L2, for the lines under a sliding window
   } stages;
@@ -168,6 +177,8 @@ struct Tuning {
   struct Streaming {
     int64_t max_rows = 16;            // with more, packing that operand repays itself
     int64_t range_bytes = 16384;      // of values, that a register tile makes several passes over
+    int64_t spare_threads = 4;        // for each stream; with so many, its rows are shared out
+    double split_l2 = 0.25;           // if it is this short, since each row then reads all of it
     int16_t sequential_bytes = 2048;  // ahead, in an operand that is read front to back
     int16_t strided_bytes = 512;      // ahead in each of many short streams
   } streaming;

@@ -109,6 +109,18 @@ void follow_channels_last(Call& call, int result, const Tensor& x, const Tensor&
   }
 }
 
+// The input's gradient multiplies all taps at every position, so in the margins it multiplies
+// zeros. Along a dimension with one output it does not.
+bool has_wide_margins(DimsRef input_shape, DimsRef output_shape, const ConvSpec& spec) {
+  constexpr double kMaxWaste = 2.5;
+  double waste = 1;
+  for (size_t dim = 2; dim < input_shape.size(); ++dim) {
+    const auto covered = static_cast<double>(output_shape[dim] * spec.stride[dim - 2]);
+    if (output_shape[dim] > 1) waste *= static_cast<double>(input_shape[dim]) / covered;
+  }
+  return waste > kMaxWaste;
+}
+
 const Registrar convolutions([] {
   lower("convolution", [](Call& call, const Tensor& x, const Tensor& weight, Value bias,
                           DimsRef stride, DimsRef padding, DimsRef dilation, bool transposed,
@@ -120,6 +132,7 @@ const Registrar convolutions([] {
     Value y = transposed ? conv_input_grad(x, weight,
                                            transposed_shape(x, weight, spec, output_padding), spec)
                          : conv(x, weight, spec);
+    call.prefer_cpu_kernel_if(transposed && has_wide_margins(y.shape(), x.shape(), spec));
     if (bias) {
       decline_unless(bias.shape() == Dims{y.size(1)});
       y = y + aligned_at(math(bias), 1, y.rank());

@@ -104,6 +104,16 @@ const Registrar reordering([] {
 });
 
 const Registrar copies([] {
+  lower("unbind_copy.int", [](Value x, int64_t dim) {
+    decline_unless(x.rank() > 0);
+    dim = wrap_dim(dim, x.rank());
+    Dims shape = x.shape();
+    shape.erase(shape.begin() + dim);
+    std::vector<Value> parts;
+    for (int64_t index = 0; index < x.size(dim); ++index)
+      parts.push_back(reshape(slice(x, dim, index, 1), shape));
+    return parts;
+  });
   lower("copy_", [](Value self, Value source) {
     return broadcast_to(convert(source, self.dtype()), self.shape());
   });

@@ -57,12 +57,40 @@ bool is_in_place(const Program& program, ArrayId output) {
   return program.arrays[output].is_donated;
 }
 
-int64_t tasks_of(const Step& step) {
-  const auto& kernel = std::get<Kernel>(step);
-  int64_t tasks = 1;
-  for (size_t axis = 0; axis + kernel.sequential_axes < kernel.tile.size(); ++axis)
-    tasks *= (kernel.extents[axis] + kernel.tile[axis] - 1) / kernel.tile[axis];
-  return tasks;
+int64_t tasks_of(const Step& step) { return std::get<Kernel>(step).tasks(); }
+
+int64_t waves_of(const Program& program) {
+  return std::ranges::count_if(program.steps, [&](const Step& step) {
+    const auto* kernel = std::get_if<Kernel>(&step);
+    return kernel != nullptr && !program.is_prepack_step(step) && !kernel->joins_previous;
+  });
+}
+
+TEST_F(CpuPlan, IndependentMatmulsShareAWaveAndTheirReaderStartsTheNext) {
+  const auto project = [&](Value x, int64_t columns) { return dot(x, input({768, columns})); };
+  const Value x = input({128, 768});
+  const Value q = project(x, 768);
+  const Value k = project(x, 512);
+  const Value v = project(x, 256);
+  const Program program = planned({dot(transpose(q, 0, 1), k), v}, "avx2", 64);
+  EXPECT_EQ(waves_of(program), 2) << program;
+}
+
+TEST_F(CpuPlan, AnUpdateInPlaceWaitsForTheReadersOfTheOldValue) {
+  const Value weight = input({256, 256}, true);
+  const Value product = dot(input({64, 256}), weight);
+  const Program program = planned({product, weight * 2}, "avx2", 64);
+  EXPECT_TRUE(is_in_place(program, program.outputs[1]));
+  EXPECT_EQ(waves_of(program), 2) << program;
+}
+
+TEST_F(CpuPlan, ManyThreadsConvolveASmallImageDirectlyToSaveBarriers) {
+  const auto waves = [&](int threads) {
+    const ConvSpec spec{{1, 1}, {1, 1}, {1, 1}, 1};
+    const Value image = conv(input({1, 256, 14, 14}), input({256, 256, 3, 3}), spec);
+    return waves_of(planned({image}, "avx512", threads));
+  };
+  EXPECT_LE(waves(64) + 2, waves(8));
 }
 
 TEST_F(CpuPlan, ASmallKernelIsCutForFewOfManyThreads) {

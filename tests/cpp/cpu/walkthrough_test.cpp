@@ -52,7 +52,7 @@ TEST(Walkthrough, ShowsRealDumps) {
   const Graph graph = parse(page.get("graph"));
   const Machine machine{Target::named("avx2"), 2, int64_t{1} << 30};
 
-  const Graph decomposed = decompose(optimize(graph), machine.target);
+  const Graph decomposed = decompose(optimize(graph), machine);
   page.set("decomposed", print(decomposed));
   std::string nests;
   for (const Step& step : form_nests(decomposed).steps) nests += join_text(step);
