@@ -68,7 +68,7 @@ def _owner(file: str) -> _Owner:
     if file.startswith("<"):
         return _Owner.USER if file.startswith(_INTERACTIVE_FILES) else _Owner.FRAMEWORK
     path = PurePath(file)
-    for name in ("torch", "quickmatch", "torch_xla"):
+    for name in ("torch", "quickmatch", "quickmatch_autoload", "torch_xla"):
         if any(map(path.is_relative_to, getattr(sys.modules.get(name), "__path__", ()))):
             return _Owner.FRAMEWORK
     if {"site-packages", "dist-packages"} & set(path.parts):

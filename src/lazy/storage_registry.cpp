@@ -22,9 +22,14 @@ Storages& storages() {
   return *instance;
 }
 
+std::atomic<void (*)()> storage_listener = nullptr;
+
 }  // namespace
 
+void set_storage_listener(void (*listener)()) { storage_listener = listener; }
+
 OwnedStorage new_storage(int64_t bytes) {
+  if (const auto listener = storage_listener.load(std::memory_order_acquire)) listener();
   auto storage = std::make_unique<Storage>();
   storage->bytes = bytes;
   const EngineLock lock(engine_mutex());

@@ -14,6 +14,8 @@ struct StorageDeleter {
 using OwnedStorage = std::unique_ptr<Storage, StorageDeleter>;
 
 OwnedStorage new_storage(int64_t bytes);
+// `listener`, unless it is null, is called as each storage is made.
+void set_storage_listener(void (*listener)());
 // The storage whose range holds `address`, or null. This takes time linear in their number.
 Storage* storage_at(uintptr_t address);
 bool device_was_used();

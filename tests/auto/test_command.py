@@ -86,6 +86,40 @@ def test_a_move_to_cuda_copies_and_the_program_can_be_told_of_a_gpu(tmp_path):
     assert output == expected, errors
 
 
+def test_a_program_that_is_too_small_to_gain_goes_back_to_eager_until_it_builds_a_larger_model():
+    plain, ours = both_ways(SCRIPTS / "tiny_steps.py")
+    assert_same_output(plain, ours)
+    assert ours[1].split() == ["False", "True", "True", "False"]
+
+
+SMALL_CALLS = """
+import sys, torch
+{}
+x = torch.ones(2)
+for _ in range(15_000):
+    x = x * 1
+print(x.is_cpu, "torch._dynamo" in sys.modules)
+{}
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "goes_back"),
+    [
+        ("torch.optim.Adam([torch.ones(2, requires_grad=True)]).step()", "", True),
+        ("model = torch.nn.Linear(2, 2)", "model(x)", False),
+        ("kept = torch.rand(2048, 2048) @ torch.rand(2048, 2048); kept.tolist()", "", False),
+        ("loss = torch.ones(2, requires_grad=True).exp().sum()", "loss.backward()", False),
+        ("", "x.cuda()", False),
+    ],
+    ids=["small", "unused model", "earlier work", "pending backward", "later cuda"],
+)
+def test_when_small_calls_end_the_use_of_the_device(before, after, goes_back, tmp_path):
+    (tmp_path / "small.py").write_text(SMALL_CALLS.format(before, after))
+    ((output, errors, status),) = outcomes(start("-m", "quickmatch", tmp_path / "small.py"))
+    assert (output, status) == (f"{goes_back} False\n", 0), errors
+
+
 PROGRAM = """
 import atexit, multiprocessing, sys
 import torch

@@ -1,10 +1,11 @@
 """Runs a program that was written for the CPU or for CUDA on the device, with no edit.
 
 A TorchFunctionMode puts new tensors on the device (`placement`), and lets them meet those that
-stay on the host (`mixing`). `hooks` and `stand_ins` cover what no mode sees, and `cuda` a GPU.
+stay on the host (`mixing`). `hooks`, `steps` and `stand_ins` cover what no mode sees, and `cuda`
+a GPU. `bailout` ends all this for a program that is too small to gain.
 """
 
-from quickmatch._auto import cuda, hooks, mode, stand_ins
+from quickmatch._auto import cuda, hooks, mode, no_dynamo, stand_ins, steps
 from quickmatch._auto.placement import state
 
 
@@ -14,6 +15,8 @@ def enable(has_cuda: bool = False) -> None:
         return
     state.is_enabled = True
     hooks.install()
+    no_dynamo.install()
+    steps.install()
     stand_ins.install()
     cuda.install(has_cuda)
     mode.start()

@@ -15,6 +15,8 @@ from typing import Any
 
 import quickmatch
 from quickmatch import _auto
+from quickmatch._auto import bailout
+from quickmatch._auto.placement import state
 from quickmatch._auto.tracebacks import hide_our_frames
 
 
@@ -61,15 +63,22 @@ def _run(target: str, is_module: bool) -> None:
     exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
+def _explain(report: quickmatch.Report) -> None:
+    print(report, file=sys.stderr)
+    if state.has_bailed_out:
+        print("\nThe graphs were too small to pay, so the rest ran in eager.", file=sys.stderr)
+
+
 def main() -> None:
     options, sys.argv = _parse(sys.argv[1:])
     command, process = sys.modules["__main__"], os.getpid()  # noqa: F841 (it must stay alive)
     _auto.enable(options.cuda)
+    bailout.install()
     gc.freeze()  # no collection need look through PyTorch's own modules again
     try:
         with contextlib.ExitStack() as stack:
             if options.explain:
-                stack.callback(lambda: os.getpid() == process and print(report, file=sys.stderr))
+                stack.callback(lambda: os.getpid() == process and _explain(report))
                 report = stack.enter_context(quickmatch.explain())
             try:
                 _run(sys.argv[0], options.is_module)

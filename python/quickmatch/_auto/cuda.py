@@ -60,6 +60,7 @@ def install(is_available: bool) -> None:
     state.maps_cuda = backends.device_type() == "CUDA" or not _has_gpu()
     if not state.maps_cuda:
         return
+    state.needs_device = is_available
     show_the_program(torch.cuda, _stand_ins(is_available))
     torch.serialization.register_package(19, lambda storage: None, _restore)
 

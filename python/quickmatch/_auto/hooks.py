@@ -1,4 +1,4 @@
-"""What the mode cannot see: steps, backward passes, threads, loaders, files and other compilers."""
+"""What the mode cannot see: backward passes, threads, loaders, files and other compilers."""
 
 import contextlib
 import functools
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 from torch.utils.data._utils import fetch
 
@@ -21,7 +20,6 @@ from quickmatch._auto import mode
 from quickmatch._auto.placement import HOST, is_cuda, keep_on_host, move, state
 from quickmatch._patches.table import wraps
 
-MIN_STEP_CALLS = 48  # fewer do not repay a graph of their own
 # Functions that no mode sees or that take a model apart, by module and name.
 _TOOLS = (
     ("torch.export", "export"),
@@ -36,7 +34,6 @@ _TOOLS = (
 
 
 def install() -> None:
-    _sync_between_steps()
     _patches.storages.tag_storages_as_cpu.apply(lambda: True)
     wraps(torch, "from_numpy")(lambda original, array: keep_on_host(original(array)))
     _follow_into_backward_and_threads()
@@ -44,30 +41,6 @@ def install() -> None:
     _load_data_on_the_host()
     _follow_autocast()
     _leave_other_compilers_the_host()
-
-
-class _Calls(threading.local):
-    is_in_model = False
-
-
-def _sync_between_steps() -> None:
-    """A training step ends with its optimizer's, and one of inference at the model's next call."""
-    register_optimizer_step_post_hook(lambda *_: _C.sync())
-    call_module, calls = nn.Module.__call__, _Calls()
-
-    @functools.wraps(call_module)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if calls.is_in_model or torch.is_grad_enabled():
-            return call_module(*args, **kwargs)
-        if _C.pending_call_count() >= MIN_STEP_CALLS:
-            _C.sync()
-        calls.is_in_model = True
-        try:
-            return call_module(*args, **kwargs)
-        finally:
-            calls.is_in_model = False
-
-    nn.Module.__call__ = call  # type: ignore[method-assign]
 
 
 def _on_host(values: Any) -> Any:
@@ -78,6 +51,8 @@ def _on_host(values: Any) -> Any:
 def _follow_into_backward_and_threads() -> None:
     @wraps(torch.autograd, "_engine_run_backward")
     def _(original: Callable[..., Any], roots: Any, slopes: Any, *args: Any, **kwargs: Any) -> Any:
+        if state.has_bailed_out and all(getattr(root, "is_cpu", False) for root in roots):
+            return original(roots, slopes, *args, **kwargs)
         with mode.paused():
             slopes = tuple(
                 slope.to(root.device) if isinstance(root, Tensor) and slope is not None else slope

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quickmatch._auto.placement import DEVICE, HOST
+from quickmatch._auto.placement import DEVICE, HOST, state
 
 # These take tensors on any devices, or would lose track of a copy.
 _AS_THEY_ARE = {
@@ -73,7 +73,7 @@ def call_mixed(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     is_in_place = name.endswith("_") and not name.endswith("__")
     first = args[0] if args and (is_in_place or name in _BY_FIRST) else None
     target = kwargs.get("out", first[0] if isinstance(first, list | tuple) and first else first)
-    is_on_host = isinstance(target, Tensor) and target.is_cpu
+    is_on_host = target.is_cpu if isinstance(target, Tensor) else state.has_bailed_out
     return call_on(HOST if is_on_host else DEVICE, function, args, kwargs)
 
 

@@ -77,16 +77,42 @@ def start() -> None:
 
 
 def _stack() -> list[TorchFunctionMode]:
-    return torch.overrides._get_current_function_mode_stack()
+    return [*map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))]
+
+
+def is_on() -> bool:
+    return torch._C._len_torch_function_stack() > 0 and MODE in _stack()
+
+
+def is_alone() -> bool:
+    """Whether this is the only mode, and the main thread the only one that has used it."""
+    return _stack() == [MODE] and not _C.mode_has_other_threads()
+
+
+def stop() -> None:
+    torch.overrides._pop_mode()
+
+
+def restart() -> None:
+    """The mode goes under any others, which their `with` blocks will take off."""
+    if not is_on():
+        others = [torch.overrides._pop_mode() for _ in _stack()]
+        for each in (MODE, *reversed(others)):
+            torch.overrides._push_mode(each)
 
 
 def ensured() -> contextlib.AbstractContextManager[Any]:
     """Turns the mode on where PyTorch has turned it off, or on a new thread."""
-    return contextlib.nullcontext() if MODE in _stack() else MODE
+    return contextlib.nullcontext() if is_on() else MODE
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     is_innermost = _stack()[-1:] == [MODE]
-    with torch.overrides._pop_mode_temporarily() if is_innermost else contextlib.nullcontext():
+    if is_innermost:
+        stop()
+    try:
         yield
+    finally:
+        if is_innermost:
+            torch.overrides._push_mode(MODE)

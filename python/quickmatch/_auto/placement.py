@@ -30,10 +30,14 @@ class _State:
     # The program has moved something to CUDA, so from now on it says what goes where.
     is_explicit = False
     prefers_host = False  # as in a forked child
+    needs_device = False  # the program holds a generator of the device, or expects a GPU
+    has_bailed_out = False  # see `bailout`
+    has_unused_model = False  # one has been built, and no model has been called since
     thread = _Thread()
 
     def takes_cpu_tensors(self) -> bool:
-        return not (self.is_explicit or self.prefers_host or self.thread.prefers_host)
+        prefers_host = self.prefers_host or self.thread.prefers_host or self.has_bailed_out
+        return not (self.is_explicit or prefers_host)
 
 
 state = _State()
@@ -65,7 +69,7 @@ def is_cuda(device: Any) -> bool:
 def become_explicit() -> None:
     """The tensors that went to the device unasked are, to the program, still on the CPU."""
     if not state.is_explicit:
-        state.is_explicit = True
+        state.is_explicit, state.has_bailed_out = True, False
         for each in gc.get_objects():
             if type(each) in (Tensor, torch.nn.Parameter) and each.is_xla and not each.is_sparse:
                 each.untyped_storage()._is_for_cpu = True
@@ -82,6 +86,8 @@ def place_for(device: Any) -> Any:
     if is_cuda(device):
         become_explicit()
         return DEVICE
+    if state.has_bailed_out and str(device).startswith("xla"):
+        return HOST
     is_cpu = str(device).startswith("cpu")
     return (
         DEVICE if is_cpu and state.takes_cpu_tensors() and is_programs(sys._getframe()) else device
@@ -102,6 +108,8 @@ def adopt(parameter: Tensor) -> bool:
     storage: Any = parameter.untyped_storage()
     is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor and `storage`
     if not is_alone or hasattr(storage, "_stays_on_host") or storage.is_shared():
+        return False
+    if parameter._use_count() > 1:  # a graph expects its gradient on the host
         return False
     move(parameter, DEVICE)
     return True
@@ -159,7 +167,7 @@ def _to(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             if tensor.is_xla and not is_for_cuda(tensor) and len(rest) < 4:
                 kwargs["copy"] = True
         else:  # a move from the CPU to the CPU is none, and keeps the tensor's aliases
-            place = place_for(named) if tensor.is_xla else named
+            place = place_for(named) if tensor.is_xla or state.has_bailed_out else named
         if is_positional:
             rest[0] = place
         else:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from quickmatch._auto import mode
-from quickmatch._auto.placement import DEVICE, is_cuda, is_for_cuda, is_programs
+from quickmatch._auto.placement import DEVICE, is_cuda, is_for_cuda, is_programs, state
 
 _ELEMENTS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
@@ -60,7 +60,9 @@ def install() -> None:
             return isinstance(value, original)
 
         def __call__(cls, device: Any = "cpu") -> Any:
-            return original(DEVICE if is_cuda(device) else device)
+            generator = original(DEVICE if is_cuda(device) else device)
+            state.needs_device |= generator.device.type == "xla"
+            return generator
 
     members = {
         **tensor_types("torch"),

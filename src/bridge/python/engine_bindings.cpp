@@ -41,12 +41,20 @@ bool tensor_is_pending(const at::Tensor& tensor) {
   return tensor.is_xla() && tensor.numel() > 0 && lazy::is_pending(*locate(tensor, 1).storage);
 }
 
+// False for a placeholder, and for a tensor that an error has lost. Pending calls must have run.
+bool has_contents(const at::Tensor& tensor) {
+  const lazy::Storage* const storage = locate(tensor, tensor.numel() > 0 ? 1 : 0).storage;
+  const lazy::EngineLock lock(lazy::engine_mutex());
+  return storage == nullptr || !(storage->error || storage->symbolic);
+}
+
 }  // namespace
 
 void bind_engine(py::module_& module) {
   module.def("sync", torch::wrap_pybind_function(sync));
   module.def("add_optimization_barrier", lazy::add_optimization_barrier);
   module.def("is_pending", torch::wrap_pybind_function(tensor_is_pending));
+  module.def("has_contents", torch::wrap_pybind_function(has_contents));
   module.def("get_mode", [] { return name_of(lazy::mode()); });
   module.def("set_mode",
              [](std::string_view name) { lazy::mode() = parse_mode(name, "the mode"); });

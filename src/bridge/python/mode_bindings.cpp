@@ -6,6 +6,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bridge/python/bindings.h"
+#include "lazy/storage_registry.h"
+#include "support/main_thread.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -22,6 +24,38 @@ struct Callbacks {
   PyObject* pytorchs_handler = nullptr;
 } callbacks;
 
+PyObject* review = nullptr;
+PyObject* allocation_notice = nullptr;
+bool has_other_threads = false;
+int64_t calls = 0;  // of the main thread
+
+// Calls `function` on the main thread, between two of its bytecodes. The stack of modes is then the
+// program's own, which it is not while PyTorch is calling one of them.
+void call_soon(PyObject* function) {
+  const auto call = [](void* pending) {
+    const auto result =
+        py::reinterpret_steal<py::object>(PyObject_CallNoArgs(static_cast<PyObject*>(pending)));
+    return result ? 0 : -1;
+  };
+  Py_AddPendingCall(call, function);
+}
+
+void count_call() {
+  constexpr int kCallsPerReview = 1009;  // a prime, so that a loop is met at ever other places
+  thread_local const bool is_main = is_main_thread();
+  if (!is_main) {
+    has_other_threads = true;
+  } else if (++calls % kCallsPerReview == 0 && review != nullptr) {
+    call_soon(review);
+  }
+}
+
+void after_each_allocation(py::object notice) {
+  if (notice.is_none()) return lazy::set_storage_listener(nullptr);
+  allocation_notice = notice.release().ptr();
+  lazy::set_storage_listener([] { call_soon(allocation_notice); });
+}
+
 constexpr int kOnHost = 1, kOnDevice = 2, kMixed = 3;
 
 int places_in(PyObject* value) {
@@ -37,6 +71,24 @@ int places_in(PyObject* value) {
   return places;
 }
 
+// Looks through lists, tuples and the values of dicts. A plain number on the host is no array.
+bool has_host_arrays(py::handle value) {
+  if (THPVariable_Check(value.ptr())) {
+    const int places = places_in(value.ptr());
+    return places == kMixed || (places == kOnHost && THPVariable_Unpack(value.ptr()).dim() > 0);
+  }
+  if (PyDict_Check(value.ptr())) {
+    for (const auto [key, each] : py::reinterpret_borrow<py::dict>(value)) {
+      if (has_host_arrays(each)) return true;
+    }
+  } else if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
+    for (const py::handle each : value) {
+      if (has_host_arrays(each)) return true;
+    }
+  }
+  return false;
+}
+
 bool needs_slow_path(PyObject* function, PyObject* args, PyObject* kwargs) {
   int places = places_in(args);
   PyObject* name = nullptr;
@@ -49,6 +101,7 @@ bool needs_slow_path(PyObject* function, PyObject* args, PyObject* kwargs) {
 }
 
 PyObject* dispatch(PyObject* function, PyObject* args, PyObject* kwargs) {
+  count_call();
   PyObject* const options = kwargs != nullptr ? kwargs : Py_None;
   PyObject* const result =
       needs_slow_path(function, args, kwargs)
@@ -109,6 +162,14 @@ py::tuple mode_functions(py::object mode, py::dict handlers, py::function slow_p
 
 }  // namespace
 
-void bind_mode(py::module_& module) { module.def("mode_functions", mode_functions); }
+void bind_mode(py::module_& module) {
+  module.def("mode_functions", mode_functions);
+  module.def("has_host_arrays", has_host_arrays);
+  module.def("mode_calls", [] { return calls; });
+  module.def("mode_has_other_threads", [] { return has_other_threads; });
+  module.def("review_now_and_then",
+             [](py::function function) { review = function.release().ptr(); });
+  module.def("after_each_allocation", after_each_allocation);
+}
 
 }  // namespace quickmatch::bridge
