@@ -13,6 +13,7 @@
 #include "ir/text.h"
 #include "lazy/assumptions.h"
 #include "lazy/embedder.h"
+#include "lazy/loop_cuts.h"
 #include "lazy/mode.h"
 #include "lazy/observer.h"
 #include "lazy/trace/subtrace.h"
@@ -260,6 +261,7 @@ void execute_all(Trace& trace, const RunOptions& options, Progress& progress) {
       Cuts chosen = choose_cuts(trace);
       cuts = chosen.positions;
       if (!cuts.empty()) progress.cuts = std::move(chosen);
+      if (cuts.empty() && !trace.calls[0].spec->is_reproducible) cuts = cut_loops(trace);
     }
     if (cuts.empty()) {
       count_lookup(compiled != nullptr);

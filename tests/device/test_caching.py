@@ -1,5 +1,7 @@
 """A loop compiles in its first steps, and then no more."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -218,3 +220,31 @@ def test_batches_from_a_replay_memory_share_a_graph_wherever_their_repeats_fall(
     quickmatch.metrics.clear()
     assert_as_eager(program)
     assert count("UncachedCompile") <= 1
+
+
+def test_episodes_of_ever_new_lengths_reuse_the_graphs_of_their_loop():
+    def gradient(device, length):
+        weight, total = torch.randn(3, 5).to(device).requires_grad_(), 0
+        for _ in range(length):
+            total = total + (torch.randn(2, 3).to(device) @ weight).tanh().sum()
+            total.item()
+        return torch.autograd.grad(total, weight)
+
+    for length in range(60, 90):
+        quickmatch.metrics.clear()
+        assert_as_eager(functools.partial(gradient, length=length), atol=1e-4, rtol=1e-5)
+    assert count("UncachedCompile") == 0
+
+
+def test_reading_and_then_editing_rows_of_a_table_does_not_copy_it():
+    def step(table, rows):
+        old = table[rows]
+        table.index_put_((rows,), old * 2, accumulate=True)
+        return old + table[rows]
+
+    assert_as_eager(lambda device: step(torch.randn(50, 32).to(device), torch.arange(4).to(device)))
+    table, rows = torch.randn(50_000, 32).to("xla"), torch.arange(4).to("xla")
+    before = torch.xla.memory_allocated()
+    torch.xla.reset_peak_memory_stats()
+    step(table, rows).cpu()
+    assert torch.xla.max_memory_allocated() - before < table.nbytes / 2

@@ -52,6 +52,28 @@ bool is_reshape(const Graph& graph, const Node& view) {
          view.window(view.type.shape).is_contiguous();
 }
 
+NodeId before_reshapes(const Graph& graph, NodeId id) {
+  while (graph[id].op == Op::View && is_reshape(graph, graph[id])) id = graph[id].operands[0];
+  return id;
+}
+
+// The gathers of a small part of an array that is later edited. If one were inlined, the old array
+// could still be in use after the edit, which would then have to copy all of it.
+std::vector<bool> gathers_before_edits(const Graph& graph) {
+  constexpr int64_t kSmallPart = 4;
+  std::vector<bool> is_edited(graph.size());
+  std::vector<bool> found(graph.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (node.op != Op::Gather && node.op != Op::Scatter && node.op != Op::Update) continue;
+    const NodeId array = before_reshapes(graph, node.operands[0]);
+    if (node.op != Op::Gather) is_edited[array] = true;
+    found[id] = node.op == Op::Gather && is_edited[array] &&
+                kSmallPart * node.type.elements() <= graph[array].type.elements();
+  }
+  return found;
+}
+
 // From the outputs back, supposing that every value which is read more than once is stored. If one
 // is not, the cost of its operands is part of the cost that decided so.
 std::vector<Demand> measure_demand(const Graph& graph) {
@@ -115,6 +137,7 @@ int64_t reduction_length(const Graph& graph, const Node& reduce) {
 
 std::vector<Materialization> choose_materialization(const Graph& graph) {
   const std::vector<Demand> demands = measure_demand(graph);
+  const std::vector<bool> precedes_edit = gathers_before_edits(graph);
   std::vector<Materialization> choices(graph.size(), Materialization::Inline);
   struct Estimate {
     double cost = 1;           // of one element where it is read
@@ -168,9 +191,7 @@ std::vector<Materialization> choose_materialization(const Graph& graph) {
           node.op == Op::Update && (demand.reads > 4 * static_cast<double>(elements) ||
                                     graph[node.operands[1]].type == node.type);
       // An edit of a stored array stays an array of its own, so that it can be made in place.
-      NodeId base = node.operands[0];
-      while (graph[base].op == Op::View && is_reshape(graph, graph[base]))
-        base = graph[base].operands[0];
+      const NodeId base = before_reshapes(graph, node.operands[0]);
       const bool is_edit = node.op == Op::Update && is_stored(choices[base]);
       if (is_box && !is_edit && demand.users == 1 && demand.is_part &&
           weight.size < kMaxAssemblyDepth) {
@@ -182,7 +203,8 @@ std::vector<Materialization> choose_materialization(const Graph& graph) {
     } else if (node.op != Op::Constant && node.op != Op::Iota) {
       choices[id] = Materialization::Store;
     }
-    if (demand.needs_memory && choices[id] == Materialization::Inline && node.op != Op::View) {
+    if ((demand.needs_memory || precedes_edit[id]) && choices[id] == Materialization::Inline &&
+        node.op != Op::View) {
       choices[id] = Materialization::Store;
     }
     if (!is_stored(choices[id])) {
