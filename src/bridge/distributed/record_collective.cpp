@@ -7,15 +7,14 @@
 #include "backend/metrics.h"
 #include "bridge/device/kernel_library.h"
 #include "bridge/device/tensors.h"
+#include "bridge/distributed/call_specs.h"
 #include "lazy/collective_order.h"
 #include "lazy/engine_lock.h"
 #include "support/hash.h"
-#include "support/lru_cache.h"
 
 namespace quickmatch::bridge {
 namespace {
 
-constexpr size_t kMaxCallSpecs = 4096;
 // A smaller collective is over too soon to repay a cut in the graph.
 constexpr int64_t kMinOverlappedBytes = int64_t{1} << 20;
 
@@ -33,8 +32,10 @@ class GlooCollective final : public lazy::Collective {
   HostMemory run(const void* operand, double timeout,
                  lazy::CollectiveProgress& progress) const override {
     auto& own = static_cast<GlooProgress&>(progress);
-    constexpr std::array kSteps{&Communicator::run, &Communicator::start, &Communicator::wait};
-    (communicator_.*kSteps[static_cast<int>(phase_)])(spec_, operand, Seconds(timeout), own);
+    const auto step = phase_ == Phase::Start  ? &Communicator::start
+                      : phase_ == Phase::Wait ? &Communicator::wait
+                                              : &Communicator::run;
+    (communicator_.*step)(spec_, operand, Seconds(timeout), own);
     return own.result;
   }
 
@@ -94,25 +95,23 @@ std::shared_ptr<const lazy::CallSpec> call_spec_for(Communicator& communicator,
                                                     const std::string& name,
                                                     const CollectiveSpec& spec, Phase phase) {
   static auto* const names = new std::set<std::string>;
-  static auto* const cache =
-      new LruCache<std::string, std::shared_ptr<const lazy::CallSpec>>({.entries = kMaxCallSpecs});
   const std::string key =
       join_text(&communicator, spec.description, spec.count, at::IntArrayRef(spec.starts),
                 at::IntArrayRef(spec.sends), at::IntArrayRef(spec.receives), spec.root, ' ', name,
                 spec.channel, static_cast<int>(phase));
-  const std::scoped_lock lock(lazy::engine_mutex());
-  if (const auto* const known = cache->find(key)) return *known;
-  const Geometry ticket = flat(at::kLong, 1);
-  const Geometry operand = phase == Phase::Wait ? ticket : flat(spec.type, spec.count);
-  const Geometry result =
-      phase == Phase::Start ? ticket : flat(spec.result_type(), spec.result_count());
-  lazy::CallSpec call =
-      lazy::collective_spec(std::make_shared<GlooCollective>(communicator, spec, phase),
-                            operand.footprint(), result.footprint());
-  call.is_wait = phase == Phase::Wait;
-  call.name = *names->insert("collective::" + name + (call.is_wait ? "_wait" : "")).first;
-  call.hash = hash_bytes(spec.description);
-  return cache->insert(key, std::make_shared<const lazy::CallSpec>(std::move(call)));
+  return cached_call_spec(key, [&] {
+    const Geometry ticket = flat(at::kLong, 1);
+    const Geometry operand = phase == Phase::Wait ? ticket : flat(spec.type, spec.count);
+    const Geometry result =
+        phase == Phase::Start ? ticket : flat(spec.result_type(), spec.result_count());
+    lazy::CallSpec call =
+        lazy::collective_spec(std::make_shared<GlooCollective>(communicator, spec, phase),
+                              operand.footprint(), result.footprint());
+    call.is_wait = phase == Phase::Wait;
+    call.name = *names->insert("collective::" + name + (call.is_wait ? "_wait" : "")).first;
+    call.hash = hash_bytes(spec.description);
+    return call;
+  });
 }
 
 void check_parts(const CollectiveSpec& spec, int size) {

@@ -2,16 +2,14 @@
 
 #include "bridge/device/backend_selection.h"
 #include "bridge/device/tensors.h"
+#include "bridge/distributed/call_specs.h"
 #include "ir/builder.h"
 #include "lazy/trace/moving_window.h"
 #include "pjrt/backend.h"
 #include "support/hash.h"
-#include "support/lru_cache.h"
 
 namespace quickmatch::bridge {
 namespace {
-
-constexpr size_t kMaxShardingSpecs = 4096;
 
 pjrt::PluginBackend& as_plugin(Backend& backend) {
   return static_cast<pjrt::PluginBackend&>(backend);
@@ -19,24 +17,22 @@ pjrt::PluginBackend& as_plugin(Backend& backend) {
 
 // A graph hits the executable cache only if its calls have the same CallSpecs as before.
 std::shared_ptr<const lazy::CallSpec> annotation(lazy::Footprint tensor, const Sharding& sharding) {
-  static auto* const cache = new LruCache<std::string, std::shared_ptr<const lazy::CallSpec>>(
-      {.entries = kMaxShardingSpecs});
   const Type type{tensor.dtype, tensor.window.shape};
   Dims ints = sharding.tiles;
   ints.append(sharding.devices);
   const std::string key = join_text(type, Listed{tensor.window.strides}, Listed{ints});
-  const std::scoped_lock lock(lazy::engine_mutex());
-  if (const auto* const known = cache->find(key)) return *known;
-  tensor.read = tensor.written = true;
-  lazy::CallSpec spec{.id = lazy::new_spec_id(),
-                      .hash = hash_bytes(key),
-                      .name = "mark_sharding",
-                      .tensors = {std::move(tensor)},
-                      .arguments = 1,
-                      .is_only_lowered = true};
-  Graph& body = spec.body.emplace();
-  body.outputs = {append(body, {Op::Shard, type, {parameter(body, 0, type).id()}, ints}).id()};
-  return cache->insert(key, std::make_shared<const lazy::CallSpec>(std::move(spec)));
+  return cached_call_spec(key, [&] {
+    tensor.read = tensor.written = true;
+    lazy::CallSpec spec{.id = lazy::new_spec_id(),
+                        .hash = hash_bytes(key),
+                        .name = "mark_sharding",
+                        .tensors = {std::move(tensor)},
+                        .arguments = 1,
+                        .is_only_lowered = true};
+    Graph& body = spec.body.emplace();
+    body.outputs = {append(body, {Op::Shard, type, {parameter(body, 0, type).id()}, ints}).id()};
+    return spec;
+  });
 }
 
 // A storage is an array in memory order. That has the dimensions of a tensor that is all of it.
