@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import quickmatch
-from support import assert_as_eager, graphs_run, run_script, script_output
+from support import assert_as_eager, count, graphs_run, run_script, script_output
 
 
 def test_a_fallback_does_not_break_the_graph_and_is_counted():
@@ -221,13 +221,13 @@ def test_solvers_that_take_pivots_never_run_on_dummy_ones():
 def test_a_fallback_that_overwrites_a_new_tensor_needs_no_kernel_to_clear_it():
     x = torch.randn(300, 200)
     on_device = x.to("xla")
-    with quickmatch.explain() as report:
-        assert torch.equal(on_device.t().cfloat().cpu(), x.t().cfloat())
-    assert len(report.kernels) == 1
+    quickmatch.metrics.clear()
+    assert torch.equal(on_device.t().cfloat().cpu(), x.t().cfloat())
+    assert (graphs_run(), count("KernelCycles")) == (1, 0)
 
 
 def test_a_fallbacks_large_result_is_not_copied_wherever_it_ends_in_a_page():
-    for extra in range(0, 1024, 64):
+    for extra in range(0, 4000, 50):
         x = torch.rand(100_000 + extra).to("xla")
         before = torch.xla.memory_allocated()
         torch.xla.reset_peak_memory_stats()

@@ -70,7 +70,13 @@ def _move_aliases(tensors: list[Tensor]) -> None:
 def move_all_to_host() -> bool:
     """Moves none, and returns False, if one cannot move now. That includes a tensor that a backward
     pass may yet start from, since its graph expects gradients on the device."""
-    if torch.is_autocast_enabled("xla") or forward_ad._current_level >= 0:
+    # Each of these holds tensors of the device that Python cannot see.
+    if (
+        torch.is_autocast_enabled("xla")
+        or forward_ad._current_level >= 0
+        or torch._C._current_graph_task_id() >= 0
+        or torch.distributed.is_initialized()
+    ):
         return False
     _C.sync()
     tensors = _device_tensors()
