@@ -13,10 +13,11 @@ namespace {
 using at::Tensor;
 
 // Applies `move` to a dense tensor, or to each part of a sparse one.
-Tensor moved(const Tensor& tensor, const std::function<Tensor(const Tensor&)>& move) {
-  if (tensor.layout() == at::kStrided) return move(tensor);
+Tensor moved(Tensor tensor, const std::function<Tensor(Tensor)>& move) {
+  if (tensor.layout() == at::kStrided) return move(std::move(tensor));
   SparseParts parts = SparseParts::of(tensor);
-  for (Tensor& each : parts.tensors) each = move(each);
+  tensor.reset();  // `move` can take over a part that nothing else holds
+  for (Tensor& each : parts.tensors) each = move(std::move(each));
   return parts.assemble();
 }
 
@@ -98,10 +99,14 @@ void run_sparse_on_cpu(const c10::OperatorHandle& handle, torch::jit::Stack* sta
   for (const WrittenTensor& each : written) each.write_back();
   for (size_t index = 0; index < values.size(); ++index) {
     const std::optional<int> argument = op.returned_arguments[index];
-    stack->push_back(
-        argument && op.parameters[*argument].is_written
-            ? given[*argument]
-            : map_tensors(values[index], [](const Tensor& x) { return moved(x, to_device); }));
+    c10::IValue& value = values[index];
+    if (argument && op.parameters[*argument].is_written) {
+      stack->push_back(given[*argument]);
+    } else if (value.isTensor() && value.toTensor().defined()) {
+      stack->emplace_back(moved(std::move(value).toTensor(), adopt));
+    } else {
+      stack->push_back(map_tensors(value, [](const Tensor& x) { return moved(x, adopt); }));
+    }
   }
 }
 
