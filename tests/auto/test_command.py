@@ -107,7 +107,7 @@ print(x.is_cpu, "torch._dynamo" in sys.modules)
     ("before", "after", "goes_back"),
     [
         ("torch.optim.Adam([torch.ones(2, requires_grad=True)]).step()", "", True),
-        ("model = torch.nn.Linear(2, 2)", "model(x)", False),
+        ("model = torch.nn.Linear(2, 2); torch.nn.ReLU()(model.bias.data)", "model(x)", False),
         ("kept = torch.rand(2048, 2048) @ torch.rand(2048, 2048); kept.tolist()", "", False),
         ("loss = torch.ones(2, requires_grad=True).exp().sum()", "loss.backward()", False),
         ("", "x.cuda()", False),

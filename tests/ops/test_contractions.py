@@ -264,3 +264,11 @@ def test_queries_that_share_a_head_of_keys_and_have_threads_of_their_own(keys):
     torch.set_num_threads(16)  # the file's fixture restores it
     inputs = [torch.randn(1, 16, 1, 64), torch.randn(1, 2, keys, 64), torch.randn(1, 2, keys, 64)]
     assert_accurate(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), inputs, False)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("channels", "outputs", "dilation"), [(3, 3, 1), (2, 4, 2)])
+def test_a_depthwise_filter_on_few_channels(channels, outputs, dilation, layout):
+    x = torch.randn(2, channels, 21, 75).contiguous(memory_format=layout)
+    inputs = [x, torch.randn(outputs, 1, 5, 7)]
+    assert_accurate(lambda x, w: F.conv2d(x, w, None, (2, 1), (2, 3), dilation, channels), inputs)

@@ -58,7 +58,7 @@ class _Judge:
     def review(self) -> None:
         """Called on the main thread, between two bytecodes, after every thousand calls or so."""
         calls, cycles = (now - then for now, then in zip(_totals(), self.start, strict=True))
-        if cycles < 0 or state.has_unused_model:  # the metrics were cleared, or the work is to come
+        if cycles < 0 or state.unused_layer:  # the metrics were cleared, or the work is to come
             self.open_trial()
         elif calls >= self.calls_needed:
             self.calls_needed = 2 * calls
@@ -85,7 +85,7 @@ class _Judge:
         if type(parameter) is not nn.Parameter or parameter.numel() <= self.largest_parameter:
             return
         self.largest_parameter = parameter.numel()
-        state.has_unused_model = True
+        state.unused_layer = id(module)
         self.open_trial()
         if state.has_bailed_out:
             state.has_bailed_out = False

@@ -32,7 +32,7 @@ class _State:
     prefers_host = False  # as in a forked child
     needs_device = False  # the program holds a generator of the device, or expects a GPU
     has_bailed_out = False  # see `bailout`
-    has_unused_model = False  # one has been built, and no model has been called since
+    unused_layer = 0  # the id of the layer with the largest parameter, until that has been used
     thread = _Thread()
 
     def takes_cpu_tensors(self) -> bool:

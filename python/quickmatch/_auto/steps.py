@@ -40,6 +40,7 @@ def _with_sync(step: Callable[..., Any]) -> Callable[..., Any]:
             with mode.paused():
                 result = step(self)
         _C.sync()
+        state.unused_layer = 0
         for notice in after_each_step:
             notice()
         return result
@@ -73,7 +74,8 @@ def _sync_between_inferences() -> None:
 
     @functools.wraps(call_module)
     def call(*args: Any, **kwargs: Any) -> Any:
-        state.has_unused_model = False
+        if state.unused_layer and state.unused_layer == id(args[0]):
+            state.unused_layer = 0
         if state.has_bailed_out or calls.is_in_model or torch.is_grad_enabled():
             return call_module(*args, **kwargs)
         if _C.pending_call_count() >= MIN_STEP_CALLS:

@@ -130,9 +130,10 @@ Stack run_on_cpu(const Arguments& arguments, ResultMetadata& metadata) {
     copies.emplace(storage, as_byte_tensor(host_storage(*storage)).clone().storage());
   }
   std::vector<at::Tensor> tensors;
+  tensors.reserve(arguments.tensors.size());
   for (size_t index = 0; index < arguments.tensors.size(); ++index) {
     const at::Tensor& tensor = *arguments.tensors[index].tensor;
-    const auto copy = copies.find(storage_of(index));
+    const auto copy = copies.empty() ? copies.end() : copies.find(storage_of(index));
     tensors.push_back(copy != copies.end() ? host_view(tensor, copy->second)
                       : tensor.numel() > 0 ? host_view(tensor)
                                            : at::empty_strided(tensor.sizes(), tensor.strides(),

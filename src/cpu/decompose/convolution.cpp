@@ -61,6 +61,33 @@ PhasedDim phases_of(int64_t size, int64_t kernel, int64_t stride, int64_t paddin
   return dim;
 }
 
+// Whether the channels, each with filters of its own, would fill few of a vector's lanes.
+bool suits_planes(Value weight, DimsRef output_shape, const ConvSpec& spec, const Target& target) {
+  const int64_t lanes = target.vector_bytes / size_of(weight.dtype());
+  return spec.groups > 1 && weight.size(1) == 1 && 2 * weight.size(0) <= lanes &&
+         !is_half(weight.dtype()) && spec.stride.back() == 1 && output_shape.back() >= 2 * lanes;
+}
+
+// With the channels first, as in the IR, so that the lanes run along an image's lines.
+Value convolve_planes(Value x, Value weight, DimsRef output_shape, const ConvSpec& spec) {
+  const auto rank = static_cast<int>(spec.stride.size());
+  Dims padding(2, 0);
+  padding.append(spec.padding);
+  const Value input = pad(x, padding, padding, 0);
+  const Dims in = row_major_strides(input.shape());
+  const Dims w = row_major_strides(weight.shape());
+  const int64_t outputs = weight.size(0) / spec.groups;
+  Contraction loops(input, weight);
+  loops.add(x.size(0), in[0], 0);
+  loops.add(spec.groups, in[1], outputs * w[0]);
+  loops.add(outputs, 0, w[0]);
+  for (int dim = 0; dim < rank; ++dim)
+    loops.add(output_shape[dim + 2], in[dim + 2] * spec.stride[dim], 0);
+  for (int dim = 0; dim < rank; ++dim)
+    loops.add(weight.size(dim + 2), in[dim + 2] * spec.dilation[dim], w[dim + 2]);
+  return reshape(loops.sum_last(rank), output_shape);
+}
+
 // Winograd's transforms are kernels of their own. Among many threads, the barriers after those can
 // take longer than the multiplications that they save.
 bool repays_transforms(DimsRef output_shape, DimsRef weight_shape, const Machine& machine) {
@@ -85,6 +112,8 @@ Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Machine& ma
   const MatmulSize size{product(shape) / shape[1], weight.size(0) / spec.groups,
                         (weight.size(1) + spare) * product(DimsRef(weight.shape()).drop_front(2))};
   std::tie(x, weight) = factors_for(x, weight, size, machine.target);
+  if (suits_planes(weight, shape, spec, machine.target))
+    return convolve_planes(x, weight, shape, spec);
   if (repays_transforms(shape, weight.shape(), machine)) {
     if (const Value result = winograd_conv(x, weight, spec, guard))
       return channels_first(result, shape);

@@ -1,5 +1,5 @@
-// Convolutions as contractions over overlapping windows. Nothing is unfolded in memory. Results
-// have their channels last, behind a view that puts the dimensions back in the IR's order.
+// Convolutions as contractions over overlapping windows. Nothing is unfolded in memory. Most
+// results have their channels last, behind a view that puts the dimensions back in the IR's order.
 #pragma once
 
 #include "cpu/decompose/winograd.h"
