@@ -159,13 +159,12 @@ void count(void* memory, int64_t bytes) {
 struct Release {
   int64_t counted_bytes = 0;
   bool has_read_slack = true;
-  BlockCache::Block block;  // if it is the cache's
-  HostMemory foreign;       // if it is from elsewhere
+  BlockCache::Block block;  // the cache's, or with no size the C library's
+  HostMemory foreign;       // for memory from elsewhere
 
   void operator()(void* memory) {
     count(memory, -counted_bytes);
-    if (block.start != nullptr) return BlockCache::instance().give_back(block);
-    if (!foreign) std::free(memory);
+    block.size > 0 ? BlockCache::instance().give_back(block) : std::free(block.start);
     foreign.reset();  // a weak pointer may keep this object for longer
   }
 };
@@ -174,10 +173,12 @@ HostMemory allocate(int64_t bytes, int64_t counted_bytes) {
   // The kernel might grant more, and then kill the process for using it.
   if (bytes < 0 || bytes > memory_limit()) refuse(bytes);
   if (bytes < kMinMapped) {
-    void* block = std::aligned_alloc(kCacheLine, round_up(bytes + kReadSlack, kCacheLine));
+    // The C library's aligned_alloc is several times slower, as it bypasses the thread's cache.
+    auto* const block = static_cast<char*>(std::malloc(bytes + kReadSlack + kCacheLine));
     if (block == nullptr) refuse(bytes);
-    count(block, counted_bytes);
-    return {block, Release{counted_bytes}};
+    char* const start = block + (-reinterpret_cast<intptr_t>(block) & (kCacheLine - 1));
+    count(start, counted_bytes);
+    return {start, Release{.counted_bytes = counted_bytes, .block = {block}}};
   }
   // Arrays that are walked together start in different cache sets.
   const BlockCache::Block block = BlockCache::instance().take(bytes + kReadSlack + kPage);

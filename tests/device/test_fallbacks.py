@@ -235,3 +235,10 @@ def test_a_fallbacks_large_result_is_not_copied_wherever_it_ends_in_a_page():
         quickmatch.sync()
         assert torch.xla.max_memory_allocated() - before < 1.5 * result.nbytes
         del result
+
+
+@pytest.mark.parametrize("name", "bool uint8 int16 int64 uint64 float16 bfloat16 float64".split())
+def test_an_item_has_eagers_value_and_python_type(name):
+    for number in (0, 1, 101):
+        x = torch.tensor(number).to(getattr(torch, name))
+        assert repr(x.to("xla").clone().item()) == repr(x.item())

@@ -83,3 +83,18 @@ def test_a_large_call_takes_pytorchs_kernel_where_that_is_faster(size, mode, fal
 def test_an_export_keeps_the_lowering_of_such_a_call():
     x = quickmatch.placeholder((50_000,), torch.int64)
     assert "multiply" in quickmatch.dump.stablehlo(x.pow(x))
+
+
+def test_calls_that_run_at_once_take_lists_numbers_and_conjugates():
+    def program(device):
+        x = torch.randn(90, 3, dtype=torch.complex64).to(device)
+        results = []
+        for end in range(2, 90):
+            results.append(torch.add(x[:end].conj(), 2, alpha=3).cpu())
+            results.append(torch.stack([x[:end], x[1 : end + 1]]).cpu())
+            results += [each.cpu() for each in x.real[:end].median(0)]
+        return results
+
+    quickmatch.metrics.clear()
+    assert_as_eager(program)
+    assert count("SmallCallsRunAtOnce") >= 100

@@ -45,6 +45,16 @@ bool note_shape(const Operator& op, const at::Tensor& tensor) {
   return keeps_changing;
 }
 
+bool maps_tensors_to_tensors(const Arguments& arguments) {
+  const c10::OperatorHandle handle = arguments.op.handle();
+  const auto is_tensor = [](const c10::Argument& each) {
+    return each.type()->kind() == c10::TypeKind::TensorType;
+  };
+  return std::ranges::all_of(handle.schema().returns(), is_tensor) &&
+         std::ranges::none_of(arguments.values, &c10::IValue::isDevice) &&
+         handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
 }  // namespace
 
 bool is_better_run_at_once(const Arguments& arguments) {
@@ -64,8 +74,7 @@ bool is_better_run_at_once(const Arguments& arguments) {
   };
   return bytes <= kMaxBytes && lazy::is_idle() &&
          std::ranges::none_of(arguments.tensors, is_pending) &&
-         note_shape(op, *arguments.tensors[0].tensor) &&
-         op.handle().hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+         note_shape(op, *arguments.tensors[0].tensor) && maps_tensors_to_tensors(arguments);
 }
 
 }  // namespace quickmatch::bridge

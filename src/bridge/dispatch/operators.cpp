@@ -162,6 +162,7 @@ Operator::Operator(const OperatorHandle& handle)
       name(c10::toString(dispatcher_name)),
       base_name(base_name_of(handle.schema())),
       is_aten(name.starts_with("aten::")),
+      lasting_handle(is_aten ? std::optional(handle) : std::nullopt),
       is_custom(!is_aten && !is_quantized_operator(name) && !name.starts_with("quickmatch::")),
       is_described_by_fake_kernel(!is_aten && !is_quantized_operator(name)),
       form(form_of(handle.schema())),
@@ -201,6 +202,7 @@ Operator::Operator(const OperatorHandle& handle)
 }
 
 OperatorHandle Operator::handle() const {
+  if (lasting_handle) return *lasting_handle;
   return c10::Dispatcher::singleton().findSchemaOrThrow(dispatcher_name.name.c_str(),
                                                         dispatcher_name.overload_name.c_str());
 }

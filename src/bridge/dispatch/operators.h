@@ -38,6 +38,7 @@ struct Operator {
   std::string name;       // aten::add.Tensor
   std::string base_name;  // add, for each of its forms
   bool is_aten;
+  std::optional<c10::OperatorHandle> lasting_handle;  // ATen's operators are never deleted
   // Neither PyTorch's own nor ours. It may have effects, draw random numbers or keep its arguments.
   bool is_custom;
   bool is_described_by_fake_kernel;  // and not by a run of its real one

@@ -6,9 +6,11 @@
 
 #include "backend/metrics.h"
 #include "bridge/device/generator.h"
+#include "bridge/device/transfers.h"
 #include "bridge/dispatch/analysis.h"
 #include "bridge/dispatch/changing_shapes.h"
 #include "bridge/dispatch/cpu_fallback.h"
+#include "bridge/dispatch/plain_dispatch.h"
 #include "bridge/dispatch/recomputation.h"
 #include "lazy/engine_lock.h"
 #include "lazy/index_check.h"
@@ -45,14 +47,27 @@ Results run_eagerly(const Arguments& arguments, std::string_view reason) {
   return {results.begin(), results.end()};
 }
 
+// Such a call writes to no argument and draws no numbers, so it needs less than `run_on_cpu` does.
 Results run_small_call(const Arguments& arguments) {
   static std::atomic<int64_t>& calls = counter("SmallCallsRunAtOnce");
-  ResultMetadata metadata;
-  Stack results = run_on_cpu(arguments, metadata);
+  const Charge charge(Activity::Fallbacks);
+  const PlainDispatch plain;
+  Stack stack;
+  stack.reserve(arguments.values.size());
+  for (const c10::IValue& each : arguments.values) {
+    const bool is_replaced = each.isTensor() && each.toTensor().is_xla();
+    stack.push_back(is_replaced ? c10::IValue() : each);  // a new reference would take the GIL
+  }
+  for (const auto& [tensor, place] : arguments.tensors)
+    set_value_at(stack, place, host_view(*tensor));
+  arguments.op.handle().callBoxed(stack);
+  for (const c10::IValue& each : stack) require_strided(arguments.op, each.toTensor());
+  Results results;
+  for (c10::IValue& each : stack) results.emplace_back(adopt(std::move(each).toTensor()));
   ++calls;
   if (lazy::Observer* const current = lazy::observer())
     current->ran_at_once(arguments.op.name, "it is small, and its shapes keep changing");
-  return {std::make_move_iterator(results.begin()), std::make_move_iterator(results.end())};
+  return results;
 }
 
 // Whether the call writes to memory that another of its tensors shares in a way that eager may

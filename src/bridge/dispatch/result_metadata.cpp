@@ -8,18 +8,6 @@
 namespace quickmatch::bridge {
 namespace {
 
-void require_strided(const Operator& op, const at::Tensor& result) {
-  if (!result.defined()) return;
-  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized(), op.name,
-                              ": the xla device does not support quantized tensors");
-  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_nested(), op.name,
-                              ": the xla device does not support nested tensors");
-  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() != at::kMkldnn, op.name,
-                              ": the xla device does not support mkldnn tensors");
-  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided, op.name,
-                              ": on the xla device, this operator cannot give a sparse tensor");
-}
-
 // Many kernels trust their indices, lengths and offsets, so dummy integers are safe only for
 // elementwise operators, and for structured ones, whose indices may be zero.
 bool can_run_on_dummy_data(const Arguments& arguments) {
@@ -37,6 +25,18 @@ at::Tensor dummy_tensor(const Geometry& geometry, bool on_meta) {
 }
 
 }  // namespace
+
+void require_strided(const Operator& op, const at::Tensor& result) {
+  if (!result.defined()) return;
+  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized(), op.name,
+                              ": the xla device does not support quantized tensors");
+  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_nested(), op.name,
+                              ": the xla device does not support nested tensors");
+  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() != at::kMkldnn, op.name,
+                              ": the xla device does not support mkldnn tensors");
+  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided, op.name,
+                              ": on the xla device, this operator cannot give a sparse tensor");
+}
 
 ResultMetadata metadata_of(const Operator& op, const Stack& returned) {
   ResultMetadata metadata;

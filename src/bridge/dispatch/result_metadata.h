@@ -22,4 +22,7 @@ void note_resizes(const CpuCall& cpu_call, const std::vector<at::Tensor>& tensor
 // kernel on dummy data. Returns nothing where that is unsafe, or fails.
 std::optional<ResultMetadata> dry_run(const Arguments& arguments);
 
+// Throws if the device has no tensors of this kind, as with quantized ones.
+void require_strided(const Operator& op, const at::Tensor& result);
+
 }  // namespace quickmatch::bridge

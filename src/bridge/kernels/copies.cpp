@@ -1,10 +1,12 @@
 // Kernels that copy: on the device, to it and from it.
+#include <ATen/Dispatch_v2.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/is_set_to_native.h>
+#include <c10/util/Load.h>
 
 #include "backend/metrics.h"
 #include "bridge/device/backend_selection.h"
@@ -119,7 +121,23 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> type, optional<at::L
   return result.copy_(self);
 }
 
+// A tensor for the one element would cost more than all the rest of the read.
+std::optional<at::Scalar> item_at_hand(const Tensor& self) {
+  const bool is_whole = self.numel() == 1 && self.storage().nbytes() == self.nbytes();
+  const at::ScalarType type = self.scalar_type();
+  if (!is_whole || !is_plain(self) || !to_dtype(type) || runs_on_plugin()) return std::nullopt;
+  const BufferRef buffer = lazy::contents(*locate(self, 1).storage);
+  if (!buffer) return std::nullopt;
+  const Timed timed("TransferFromDeviceTime", Activity::Copies);
+  return AT_DISPATCH_V2(type, "item", AT_WRAP([&] {
+                          return at::Scalar(c10::load<scalar_t>(buffer->host_memory().get()));
+                        }),
+                        AT_EXPAND(AT_ALL_TYPES), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES), at::kBool,
+                        at::kHalf, at::kBFloat16);
+}
+
 at::Scalar item(const Tensor& self) {
+  if (const std::optional<at::Scalar> number = item_at_hand(self)) return *number;
   const Tensor view = read_on_host(self);
   const Timed timed("TransferFromDeviceTime", Activity::Copies);
   return at::native::_local_scalar_dense_cpu(view);
