@@ -92,6 +92,18 @@ def test_a_program_that_is_too_small_to_gain_goes_back_to_eager_until_it_builds_
     assert ours[1].split() == ["False", "True", "True", "False"]
 
 
+def test_torchvision_imports_dynamo_only_once_it_asks_it_something(tmp_path):
+    (tmp_path / "vision.py").write_text(
+        textwrap.dedent("""
+        import sys, torch, torchvision
+        print("torch._dynamo" in sys.modules)
+        print(sys.modules["torchvision.ops.roi_align"].is_compile_supported("cpu"))
+        """)
+    )
+    plain, ours = both_ways(tmp_path / "vision.py")
+    assert ours[0].split() == ["False", plain[0].split()[1]], ours[1]
+
+
 SMALL_CALLS = """
 import sys, torch
 {}

@@ -88,13 +88,14 @@ def test_an_export_keeps_the_lowering_of_such_a_call():
 def test_calls_that_run_at_once_take_lists_numbers_and_conjugates():
     def program(device):
         x = torch.randn(90, 3, dtype=torch.complex64).to(device)
-        results = []
+        rows, results = torch.tensor([1, 0]).to(device), []
         for end in range(2, 90):
-            results.append(torch.add(x[:end].conj(), 2, alpha=3).cpu())
-            results.append(torch.stack([x[:end], x[1 : end + 1]]).cpu())
-            results += [each.cpu() for each in x.real[:end].median(0)]
+            results.append(torch.add(x[:end], 2, alpha=3).cpu())
+            results.append(x[:end].conj().mm(x[:3]).cpu())
+            results.append(x[:end][rows].cpu())
+            results += [each.cpu() for each in x.real[:end].max(0)]
         return results
 
     quickmatch.metrics.clear()
     assert_as_eager(program)
-    assert count("SmallCallsRunAtOnce") >= 100
+    assert count("SmallCallsRunAtOnce") >= 200
