@@ -45,11 +45,11 @@ class TaskTimer(_events.Listener):
 
     def ran(self, run: _events.Run) -> None:
         spans = zip(run.kernel_times[::2], run.kernel_times[1::2], strict=True)
-        for calls, (*place, tasks), (begin, end) in zip(
+        for calls, (threads, first, joins, tasks), (begin, end) in zip(
             fusion.fused_calls(run.graph), run.task_times, spans, strict=True
         ):
             title = fusion.title(run.graph, calls)
-            self.kernels.append(Kernel(title, *place, tasks or [end - begin]))
+            self.kernels.append(Kernel(title, threads, first, joins, tasks or [end - begin]))
 
 
 def barrier_seconds(threads: int) -> float:
@@ -124,12 +124,12 @@ def report(name: str, threads: int, kernels: list[Kernel], worst: int) -> None:
         idle[key] += makespan(wave, width) - sum(tasks) / threads  # type: ignore[assignment]
     whole = busy + barriers + idle.total()
     print(
-        f"{name:16}{threads:8}{len(kernels):8}{len(waves):6}{1e3 * busy * threads:9.1f}{1e3 * whole:9.2f}"
-        f"{barriers / whole:10.1%}{idle.total() / whole:7.1%}",
+        f"{name:16}{threads:8}{len(kernels):8}{len(waves):6}{1e3 * busy * threads:9.1f}"
+        f"{1e3 * whole:9.2f}{barriers / whole:10.1%}{idle.total() / whole:7.1%}",
         flush=True,
     )
-    for (title, used, tasks), seconds in idle.most_common(worst):
-        print(f"    {seconds / whole:5.1%} idle: {tasks} tasks on {used} threads, {title}")
+    for (title, used, count), seconds in idle.most_common(worst):
+        print(f"    {seconds / whole:5.1%} idle: {count} tasks on {used} threads, {title}")
 
 
 def main() -> None:

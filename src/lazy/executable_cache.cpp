@@ -13,9 +13,9 @@
 #include "ir/text.h"
 #include "lazy/assumptions.h"
 #include "lazy/embedder.h"
-#include "lazy/loop_cuts.h"
 #include "lazy/mode.h"
 #include "lazy/observer.h"
+#include "lazy/trace/loop_cuts.h"
 #include "lazy/trace/subtrace.h"
 #include "support/lru_cache.h"
 

@@ -237,7 +237,9 @@ def test_a_fallbacks_large_result_is_not_copied_wherever_it_ends_in_a_page():
         del result
 
 
-@pytest.mark.parametrize("name", "bool uint8 int16 int64 uint64 float16 bfloat16 float64".split())
+@pytest.mark.parametrize(
+    "name", ["bool", "uint8", "int16", "int64", "uint64", "float16", "bfloat16", "float64"]
+)
 def test_an_item_has_eagers_value_and_python_type(name):
     for number in (0, 1, 101):
         x = torch.tensor(number).to(getattr(torch, name))

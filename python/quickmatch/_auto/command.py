@@ -78,7 +78,7 @@ def main() -> None:
     try:
         with contextlib.ExitStack() as stack:
             if options.explain:
-                stack.callback(lambda: os.getpid() == process and _explain(report))
+                stack.callback(lambda: _explain(report) if os.getpid() == process else None)
                 report = stack.enter_context(quickmatch.explain())
             try:
                 _run(sys.argv[0], options.is_module)

@@ -27,7 +27,7 @@ def _with_grad_mode(step: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _unwrap_methods(kind: type) -> None:
+def _unwrap_methods(kind: Any) -> None:
     for name, method in list(vars(kind).items()):
         wrapper = getattr(getattr(method, "__code__", None), "co_qualname", "")
         if wrapper.startswith("_disable_dynamo."):

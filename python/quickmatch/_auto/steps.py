@@ -49,9 +49,9 @@ def _with_sync(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _sync_after_optimizers() -> None:
-    add_hooks: Any = Optimizer.profile_hook_step
-    Optimizer.profile_hook_step = staticmethod(lambda step: _with_sync(add_hooks(step)))  # type: ignore[method-assign]
     kinds: list[Any] = [Optimizer]
+    add_hooks = kinds[0].profile_hook_step
+    kinds[0].profile_hook_step = staticmethod(lambda step: _with_sync(add_hooks(step)))
     for kind in kinds:  # a notebook may have used some already
         kinds += kind.__subclasses__()
         if getattr(vars(kind).get("step"), "hooked", False):

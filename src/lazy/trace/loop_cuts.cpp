@@ -1,4 +1,4 @@
-#include "lazy/loop_cuts.h"
+#include "lazy/trace/loop_cuts.h"
 
 #include <algorithm>
 #include <mutex>
