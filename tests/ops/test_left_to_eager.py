@@ -87,9 +87,9 @@ def test_an_export_keeps_the_lowering_of_such_a_call():
 
 def test_calls_that_run_at_once_take_lists_numbers_and_conjugates():
     def program(device):
-        x = torch.randn(90, 3, dtype=torch.complex64).to(device)
+        x = torch.randn(602, 3, dtype=torch.complex64).to(device)
         rows, results = torch.tensor([1, 0]).to(device), []
-        for end in range(2, 90):
+        for end in range(2, 602):
             results.append(torch.add(x[:end], 2, alpha=3).cpu())
             results.append(x[:end].conj().mm(x[:3]).cpu())
             results.append(x[:end][rows].cpu())
@@ -98,4 +98,4 @@ def test_calls_that_run_at_once_take_lists_numbers_and_conjugates():
 
     quickmatch.metrics.clear()
     assert_as_eager(program)
-    assert count("SmallCallsRunAtOnce") >= 200
+    assert count("SmallCallsRunAtOnce") > 3 * 600  # more than three of the four calls could give
