@@ -76,12 +76,12 @@ def _read() -> _Debugging:
 
 _reporter: _Reporter | None = None
 _warned: set[str] = set()
-_is_final = False
+is_final = False
 
 
 def apply(final: bool = False) -> None:
-    global _reporter, _is_final
-    if _is_final:
+    global _reporter, is_final
+    if is_final:
         return
     for name in _WITHOUT_EFFECT:
         if _flag(name) and name not in _warned:
@@ -95,4 +95,4 @@ def apply(final: bool = False) -> None:
         _reporter = _Reporter(debugging) if any(debugging) else None
         if _reporter:
             _events.add(_reporter)
-    _is_final = final
+    is_final = final

@@ -50,18 +50,19 @@ def add_step_closure(
 
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
     """Runs the recorded operations, then the step closures. `wait` also waits for them to end."""
-    _settings.apply(final=True)
+    if not _settings.is_final:
+        _settings.apply(final=True)
+    if not (_closures.waiting or _closures.started):
+        _C.sync(wait)
+        return
     closures, _closures.waiting = _closures.waiting, []
-    _C.sync()
-    if wait:
-        _C.wait_for_backend()
+    _C.sync(wait)
     for closure, run_async in closures:
         if run_async:
             _closures.start(closure)
         else:
             closure()
-    if _closures.started:
-        _closures.collect(0 if wait else MAX_UNFINISHED_CLOSURES)
+    _closures.collect(0 if wait else MAX_UNFINISHED_CLOSURES)
 
 
 _graphs_of_blocks: dict[Hashable, set[int]] = {}

@@ -51,8 +51,7 @@ def device(device: Device) -> contextlib.AbstractContextManager[None]:
 
 def synchronize(device: Device = None) -> None:
     _check(device)
-    _C.sync()
-    _C.wait_for_backend()
+    _C.sync(wait=True)
 
 
 class Event:

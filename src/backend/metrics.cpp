@@ -25,6 +25,10 @@ auto& entry(Map& map, std::string_view name) {
   return found != map.end() ? found->second : map[std::string(name)];
 }
 
+double seconds_since_epoch(auto time) {
+  return std::chrono::duration<double>(time.time_since_epoch()).count();
+}
+
 }  // namespace
 
 std::atomic<int64_t>& counter(std::string_view name) {
@@ -32,20 +36,16 @@ std::atomic<int64_t>& counter(std::string_view name) {
   return entry(registry().counters, name);
 }
 
-void add_sample(std::string_view name, double value) {
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  const std::scoped_lock lock(registry().mutex);
-  Metric& metric = entry(registry().metrics, name);
-  ++metric.count;
-  metric.total += value;
-  metric.samples.push_back({now.count(), value});
-  if (metric.samples.size() > kSamplesKept) metric.samples.pop_front();
-}
-
+// Samples are dated by the steady clock until they are read, which saves reading another clock.
 Timed::~Timed() {
-  const std::chrono::duration<double, std::nano> elapsed =
-      std::chrono::steady_clock::now() - start_;
-  add_sample(name_, elapsed.count());
+  const std::chrono::steady_clock::time_point end = std::chrono::steady_clock::now();
+  const double nanoseconds = std::chrono::duration<double, std::nano>(end - start_).count();
+  const std::scoped_lock lock(registry().mutex);
+  Metric& metric = entry(registry().metrics, name_);
+  ++metric.count;
+  metric.total += nanoseconds;
+  metric.samples.push_back({seconds_since_epoch(end), nanoseconds});
+  if (metric.samples.size() > kSamplesKept) metric.samples.pop_front();
 }
 
 std::map<std::string, int64_t> counters() {
@@ -58,8 +58,14 @@ std::map<std::string, int64_t> counters() {
 }
 
 std::map<std::string, Metric, std::less<>> metrics() {
+  const double shift = seconds_since_epoch(std::chrono::system_clock::now()) -
+                       seconds_since_epoch(std::chrono::steady_clock::now());
   const std::scoped_lock lock(registry().mutex);
-  return registry().metrics;
+  std::map<std::string, Metric, std::less<>> result = registry().metrics;
+  for (auto& [name, metric] : result) {
+    for (Metric::Sample& sample : metric.samples) sample.when += shift;
+  }
+  return result;
 }
 
 void clear_counters() {

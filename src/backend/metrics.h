@@ -26,8 +26,6 @@ struct Metric {
   std::deque<Sample> samples;  // the most recent ones
 };
 
-void add_sample(std::string_view name, double value);
-
 // Adds its own lifetime, in nanoseconds, to a metric, and charges it to an activity.
 class Timed {
  public:

@@ -65,6 +65,15 @@ bool PendingCalls::append(std::shared_ptr<const CallSpec> spec, std::span<const 
   return is_due;
 }
 
+bool PendingCalls::is_quick_to_run(int64_t max_bytes) const {
+  if (has_started()) return false;
+  for (const TracedCall& call : std::views::reverse(trace_.calls)) {
+    for (const Footprint& footprint : call.spec->tensors) max_bytes -= footprint.bytes;
+    if (max_bytes < 0 || call.spec->id >= first_new_spec_ || call.spec->collective) return false;
+  }
+  return true;
+}
+
 int32_t PendingCalls::new_slot(const Storage& storage) {
   trace_.slots.push_back({storage.buffer, storage.bytes, false, storage.borrowed});
   targets_.push_back(nullptr);
@@ -219,6 +228,7 @@ void PendingCalls::commit(const Outcome& outcome) {
   inputs_.clear();
   views_.clear();
   auto_flush_.restart();
+  first_new_spec_ = new_spec_id();
 }
 
 }  // namespace quickmatch::lazy

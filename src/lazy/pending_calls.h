@@ -43,6 +43,7 @@ class PendingCalls : public std::enable_shared_from_this<PendingCalls> {
   bool may_run_ahead() const { return !is_running() && ahead_.is_due(trace_); }
   void run_ahead(int threads) { ahead_.start_segment(trace_, targets_, inputs_, threads); }
   bool has_started() const { return is_running() || ahead_.has_started(); }
+  bool is_quick_to_run(int64_t max_bytes) const;  // as flush_if_quick has it
   uint64_t take_digest() { return std::exchange(digest_, 0); }
 
   // These take a storage whose `writer` is this list.
@@ -78,6 +79,7 @@ class PendingCalls : public std::enable_shared_from_this<PendingCalls> {
   InputSlots inputs_;
   AutoFlush auto_flush_;
   uint64_t digest_ = 0;
+  int64_t first_new_spec_ = 0;  // the lowest id of a spec that was made since the last flush
   bool is_at_barrier_ = false;
   std::thread::id owner_ = std::this_thread::get_id();
   std::thread::id runner_;

@@ -187,10 +187,14 @@ size_t pending_call_count() {
   return captured != nullptr || pending.is_running() ? 0 : pending.size();
 }
 
-bool is_idle() {
-  const EngineLock lock(engine_mutex());
-  return captured == nullptr && flush_policy() != FlushPolicy::Refused &&
-         own_pending_calls().is_empty();
+bool flush_if_quick(int64_t max_bytes) {
+  EngineLock lock(engine_mutex());
+  PendingCalls& pending = own_pending_calls();
+  if (captured != nullptr || flush_policy() == FlushPolicy::Refused) return false;
+  if (pending.is_empty()) return true;
+  if (!pending.is_quick_to_run(max_bytes)) return false;
+  run_unlocked(pending, lock, kValueNeeded);
+  return true;
 }
 
 uint64_t take_digest() {
@@ -274,6 +278,10 @@ void set_contents(Storage& storage, BufferRef buffer) {
   storage.symbolic = {};
   storage.error = nullptr;
   own_pending_calls().hold(storage.bytes);
+  if (!storage.mirror) return;
+  storage.mirror->is_behind = true;
+  lock.unlock();
+  reconcile_mirror(storage);
 }
 
 }  // namespace quickmatch::lazy

@@ -24,8 +24,10 @@ void flush();
 // How many calls a flush would run now.
 size_t pending_call_count();
 
-// Whether this thread has no pending calls, and is neither capturing nor refusing graph breaks.
-bool is_idle();
+// Flushes if the pending calls touch at most `max_bytes`, and their signatures are older than the
+// last flush, so that they probably have an executable. Returns whether none is left. That is never
+// so while this thread captures, or refuses graph breaks.
+bool flush_if_quick(int64_t max_bytes);
 
 // A hash of the calls that this thread has recorded since it last asked.
 uint64_t take_digest();

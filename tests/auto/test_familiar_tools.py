@@ -34,6 +34,13 @@ def test_numpy_and_matplotlib_read_device_tensors():
     assert x.numpy(force=True).shape == (3, 2)
 
 
+def test_an_array_sees_the_writes_of_a_call_that_runs_at_once():
+    x = torch.arange(6.0, device="xla")
+    array = x.numpy()
+    x[x > 3] = torch.tensor([7.0, 8.0], device="xla")
+    assert array.tolist() == x.tolist() == [0, 1, 2, 3, 7, 8]
+
+
 def test_an_array_and_its_tensor_see_each_others_writes():
     x = torch.zeros(2, 3, device="xla")
     row, whole, earlier = x[1].numpy(), np.asarray(x), x + 1

@@ -1,5 +1,6 @@
 """`torch.cat` onto a growing or sliding cache, which writes in place if there is room."""
 
+import math
 import random
 
 import pytest
@@ -9,17 +10,19 @@ import quickmatch
 from support import assert_as_eager, count, graphs_run, hidden
 
 
-def token(device, *blocks, length=1):
-    return torch.randint(100, (*blocks, length, 16)).float().to(device)
+def token(device, *blocks, length=1, width=16):
+    return torch.randint(100, (*blocks, length, width)).float().to(device)
 
 
 @pytest.mark.parametrize("blocks", [(), (1, 1), (2, 3)])
 @pytest.mark.parametrize("window", [None, 200])
 def test_a_cache_is_copied_only_now_and_then(blocks, window):
+    width = 1536 // math.prod(blocks)  # a cache under 1 MiB is quicker to copy than to plan for
+
     def program(device):
-        cache, sums = token(device, *blocks, length=199), []
+        cache, sums = token(device, *blocks, length=199, width=width), []
         for _ in range(100):
-            whole = torch.cat([cache, token(device, *blocks)], -2)
+            whole = torch.cat([cache, token(device, *blocks, width=width)], -2)
             cache = whole[..., 1 - window :, :] if window else whole
             sums.append(whole.sum(-2).cpu())
         return sums, cache
@@ -51,7 +54,8 @@ def test_old_tensors_keep_their_values_whatever_becomes_of_the_longer_ones(seed)
         return versions
 
     before = count("AppendsInPlace")
-    assert_as_eager(program, rtol=0, atol=0)
+    with quickmatch.mode("strict"):  # which compiles even the smallest calls
+        assert_as_eager(program, rtol=0, atol=0)
     assert count("AppendsInPlace") > before
 
 

@@ -54,8 +54,8 @@ def test_a_small_call_whose_shape_keeps_changing_runs_at_once():
     assert quickmatch.metrics.library_calls() == {}
 
     quickmatch.metrics.clear()
-    growing_means("xla", [300] * 5)
-    assert count("xla::mean") >= 4  # a shape that settles is compiled again
+    growing_means("xla", [300] * 100)
+    assert count("xla::mean") >= 30  # a shape that settles is compiled again
 
     quickmatch.metrics.clear()
     with quickmatch.mode("strict"):
@@ -99,3 +99,60 @@ def test_calls_that_run_at_once_take_lists_numbers_and_conjugates():
     quickmatch.metrics.clear()
     assert_as_eager(program)
     assert count("SmallCallsRunAtOnce") > 3 * 600  # more than three of the four calls could give
+
+
+def train_on_graphs(device, sizes, width=12):
+    first, second = (torch.nn.Linear(width, width).to(device) for _ in range(2))
+    parameters = [*first.parameters(), *second.parameters()]
+    optimizer, losses = torch.optim.SGD(parameters, lr=0.01, momentum=0.5), []
+    for nodes in sizes:
+        x = first(torch.randn(nodes, width).to(device)).tanh()
+        source, target = torch.randint(nodes, (2, 3 * nodes + 1)).to(device)
+        loss = second(torch.zeros_like(x).index_add_(0, target, x[source])).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        losses.append(loss.item())  # so the optimizer is still pending when the next step begins
+        optimizer.step()
+    return torch.tensor(losses), [each.detach() for each in parameters]
+
+
+def test_a_small_training_step_of_ever_new_sizes_is_not_planned():
+    assert_as_eager(lambda device: train_on_graphs(device, range(40, 100)))
+    quickmatch.metrics.clear()
+    assert_as_eager(lambda device: train_on_graphs(device, range(100, 150)))
+    assert count("UncachedCompile") <= 5  # of 50 steps
+    assert count("xla::add") >= 4 * 49  # the optimizer's shapes are steady, so it is compiled
+
+
+def test_sizes_that_come_back_are_compiled():
+    sizes = range(40, 90)
+    train_on_graphs("xla", [*sizes] * 4, width=13)
+    quickmatch.metrics.clear()
+    train_on_graphs("xla", sizes, width=13)
+    assert count("SmallCallsRunAtOnce") == 0
+    assert count("CachedCompile") >= len(sizes) - 2
+
+
+def test_a_small_call_does_not_break_a_large_graph():
+    x, large = torch.randn(400, 11).to("xla"), torch.randn(2_000_000).to("xla")
+    quickmatch.metrics.clear()
+    for end in range(2, 100):
+        ((large * 2).sum() + x[:end].sum()).item()
+    assert count("SmallCallsRunAtOnce") == 0
+    assert count("CachedCompile") + count("UncachedCompile") == 98
+
+
+def test_calls_that_run_at_once_write_to_views_and_resize_their_outputs():
+    def program(device):
+        x, out = torch.randn(300, 5).to(device), torch.empty(0, device=device)
+        results = []
+        for end in range(2, 150):
+            before = x[1].clone()
+            x[:end].mul_(0.5).add_(x[150 : 150 + end])
+            torch.cumsum(x[:end], 0, out=out.resize_(0))
+            results += [before.cpu(), out.cpu().clone()]
+        return x, results
+
+    quickmatch.metrics.clear()
+    assert_as_eager(program)
+    assert count("SmallCallsRunAtOnce") > 2 * 148  # more than two of the three calls could give

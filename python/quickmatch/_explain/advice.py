@@ -18,6 +18,7 @@ _FOR_FLUSHES = {
     "needs its arguments": "Its result's shape depends on the data. Keep the shape fixed, with a "
     "mask and torch.where.",
     "learn its results": "Nothing: this happens once for each shape.",
+    "keep changing": "Nothing, or pad to a few sizes, which can then be compiled.",
     "another thread": "Call quickmatch.sync() before handing a tensor to another thread.",
     "reached its bound": "Call quickmatch.sync() at the end of each step.",
     "eager mode": "Turn eager mode off, or put the step in torch_xla.compile.",

@@ -1,6 +1,6 @@
 #include "bridge/dispatch/changing_shapes.h"
 
-#include <array>
+#include <bitset>
 
 #include "bridge/device/backend_selection.h"
 #include "lazy/mode.h"
@@ -9,72 +9,100 @@
 namespace quickmatch::bridge {
 namespace {
 
-constexpr size_t kMaxBytes = size_t{1} << 20;  // with more, compiled code can win back its planning
-constexpr int kPatience = 32;                  // new sizes in one place of a shape
-
-// The calls of one operator whose first tensors differ along one dimension alone.
-struct Family {
-  uint64_t hash = 0;
-  int64_t last_size = 0;
-  int changes = 0;
-};
+constexpr int64_t kMaxBytes = int64_t{1}
+                              << 20;  // with more, compiled code can win back its planning
+constexpr int64_t kMaxFlushedBytes = 4 * kMaxBytes;
 
 uint64_t mix(uint64_t hash, int64_t word) {
   return (hash ^ hash >> 29 ^ word) * 0x9e3779b97f4a7c15;
 }
 
-// A size that stays, as when a loop has settled, is worth a signature again.
-bool note_shape(const Operator& op, const at::Tensor& tensor) {
-  thread_local std::array<Family, 256> families;
-  bool keeps_changing = false;
-  for (int64_t varied = 0; varied < tensor.dim(); ++varied) {
-    uint64_t hash = mix(op.id, static_cast<int64_t>(tensor.scalar_type()) << 32);
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim)
-      hash = mix(hash, dim == varied ? -1 : tensor.size(dim));
-    Family& family = families[hash >> 56];
-    // Most shapes are met once, and must not push out a family that is in use.
-    if (family.hash != hash) {
-      family.changes -= kPatience / 4;
-      if (family.changes > 0) continue;
-      family = {hash};
+// The sizes that one operand of an operator has had, while the rest of its shape stayed the same.
+// The calls of a step see the same sizes, so they all reach the same verdict in the same step.
+class SizeHistory {
+ public:
+  // Returns whether most sizes are new. Sizes that stay or come back are worth compiling for.
+  bool keeps_changing_with(int64_t size) {
+    if (std::exchange(last_, size) == size) {
+      if (++repeats_ > kMaxRepeats) novelty_ = 0;
+    } else {
+      repeats_ = 0;
+      novelty_ = std::clamp(novelty_ + (remember(size) ? 1 : -1), 0, 2 * kPatience);
     }
-    if (std::exchange(family.last_size, tensor.size(varied)) == tensor.size(varied)) continue;
-    family.changes = std::min(family.changes + 1, 2 * kPatience);
-    keeps_changing |= family.changes > kPatience;
+    return novelty_ > kPatience;
   }
-  return keeps_changing;
+
+ private:
+  static constexpr int kPatience = 32;
+  static constexpr int kMaxRepeats = 64;    // calls; more than a small step makes with one operator
+  static constexpr size_t kMaxSizes = 256;  // the caches could not keep the graphs of many more
+  static constexpr int kHashBits = 10;
+
+  // Returns whether the size is new.
+  bool remember(int64_t size) {
+    const size_t bit = mix(0, size) >> (64 - kHashBits);
+    if (seen_[bit]) return false;
+    if (seen_.count() == kMaxSizes) seen_.reset();
+    seen_.set(bit);
+    return true;
+  }
+
+  std::bitset<size_t{1} << kHashBits> seen_;
+  int64_t last_ = 0;
+  int repeats_ = 0;
+  int novelty_ = 0;
+};
+
+// Dimensions of equal size vary together, as those of attention's scores do.
+bool has_changing_size(uint64_t operand, const at::Tensor& tensor) {
+  thread_local LruCache<uint64_t, SizeHistory> histories({.entries = 1024});
+  const at::IntArrayRef sizes = tensor.sizes();
+  for (const int64_t& varied : sizes) {
+    if (std::ranges::find(sizes, varied) != &varied) continue;
+    uint64_t key = mix(operand, static_cast<int64_t>(tensor.scalar_type()));
+    for (const int64_t size : sizes) key = mix(key, size == varied ? -1 : size);
+    SizeHistory* const known = histories.find(key);
+    if ((known != nullptr ? *known : histories.insert(key, {})).keeps_changing_with(varied))
+      return true;
+  }
+  return false;
 }
 
-bool maps_tensors_to_tensors(const Arguments& arguments) {
-  const c10::OperatorHandle handle = arguments.op.handle();
-  const auto is_tensor = [](const c10::Argument& each) {
-    return each.type()->kind() == c10::TypeKind::TensorType;
-  };
-  return std::ranges::all_of(handle.schema().returns(), is_tensor) &&
-         std::ranges::none_of(arguments.values, &c10::IValue::isDevice) &&
-         handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+bool has_changing_size(const Arguments& arguments) {
+  return std::ranges::any_of(arguments.tensors, [&](const Arguments::DeviceTensor& each) {
+    return each.place.element <= 0 &&
+           has_changing_size(mix(mix(0, arguments.op.id), each.place.argument), *each.tensor);
+  });
+}
+
+// A kernel that runs at once writes to a copy of the whole storage.
+bool is_small(const Arguments& arguments) {
+  int64_t bytes = 0;
+  for (const auto& [tensor, place] : arguments.tensors) {
+    const bool is_written = arguments.op.parameters[place.argument].is_written;
+    bytes += static_cast<int64_t>(is_written ? tensor->storage().nbytes() : tensor->nbytes());
+  }
+  return bytes <= kMaxBytes;
+}
+
+bool is_pending(const Arguments::DeviceTensor& each) {
+  return each.tensor->numel() > 0 && lazy::is_pending(*locate(*each.tensor, 1).storage);
 }
 
 }  // namespace
 
-bool is_better_run_at_once(const Arguments& arguments) {
+bool prepare_to_run_at_once(const Arguments& arguments) {
   const Operator& op = arguments.op;
-  if (!op.is_aten || op.is_random || op.returns_views || arguments.tensors.empty() ||
-      op.grows_in_place || arguments.state.is_deterministic || lazy::mode() != Mode::Compile ||
-      runs_on_plugin() || std::ranges::any_of(op.parameters, &Operator::Parameter::is_written)) {
+  if (!op.is_aten || op.is_random || op.returns_views || arguments.state.is_deterministic ||
+      lazy::mode() != Mode::Compile || runs_on_plugin() || !is_small(arguments) ||
+      !has_changing_size(arguments) ||
+      !op.handle().hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
     return false;
   }
-  size_t bytes = 0;
-  for (const auto& [tensor, place] : arguments.tensors) {
-    if (tensor->numel() == 0) return false;
-    bytes += tensor->nbytes();
-  }
-  const auto is_pending = [](const Arguments::DeviceTensor& each) {
-    return lazy::is_pending(*locate(*each.tensor, 1).storage);
-  };
-  return bytes <= kMaxBytes && lazy::is_idle() &&
-         std::ranges::none_of(arguments.tensors, is_pending) &&
-         note_shape(op, *arguments.tensors[0].tensor) && maps_tensors_to_tensors(arguments);
+  // A cache of keys grows in every layer, and one compiled segment serves them all.
+  const lazy::FlushScope flush_scope({"is small, and its shapes keep changing", op.name});
+  return lazy::flush_if_quick(op.grows_in_place ? 0 : kMaxFlushedBytes) &&
+         std::ranges::none_of(arguments.tensors, is_pending);
 }
 
 }  // namespace quickmatch::bridge

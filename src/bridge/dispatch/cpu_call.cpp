@@ -20,6 +20,23 @@ c10::IValue boxed(const ScalarSite& site, int64_t word) {
 
 }  // namespace
 
+void call_cpu_kernel(const Operator& op, Stack& stack, int64_t key) {
+  for (size_t index = 0; index < stack.size(); ++index) {
+    c10::IValue& value = stack[index];
+    if (value.isDevice() && value.toDevice().is_xla()) value = c10::Device(c10::kCPU);
+    if (op.parameters[index].is_generator)
+      value = at::make_generator<at::CPUGeneratorImpl>(static_cast<uint64_t>(key));
+  }
+  try {
+    op.handle().callBoxed(stack);
+  } catch (const c10::Error& error) {
+    // The CPU allocator's exception has no type of its own.
+    TORCH_CHECK_WITH(OutOfMemoryError,
+                     error.msg().find("can't allocate memory") == std::string::npos, error.msg());
+    throw;
+  }
+}
+
 CpuCall::CpuCall(const Arguments& arguments)
     : op_(arguments.op),
       state_(arguments.state),
@@ -36,7 +53,6 @@ CpuCall::CpuCall(const Arguments& arguments)
   for (size_t index = 0; index < values_.size(); ++index) {
     c10::IValue& value = values_[index];
     if (op_.parameters[index].is_generator) value = {};
-    if (value.isDevice() && value.toDevice().is_xla()) value = c10::Device(c10::kCPU);
     if (value.isList()) value = value.toList().copy();  // its owner may change it
   }
 }
@@ -53,19 +69,8 @@ Stack CpuCall::call(const std::vector<at::Tensor>& tensors, std::span<const int6
   for (size_t index = 0; index < scalars_.size(); ++index) {
     set_value_at(stack, scalars_[index].place, boxed(scalars_[index], scalars[index]));
   }
-  for (size_t index = 0; index < stack.size(); ++index) {
-    if (!op_.parameters[index].is_generator) continue;
-    stack[index] = at::make_generator<at::CPUGeneratorImpl>(static_cast<uint64_t>(key));
-  }
   const GlobalStateScope as_at_the_call(state_);
-  try {
-    op_.handle().callBoxed(stack);
-  } catch (const c10::Error& error) {
-    // The CPU allocator's exception has no type of its own.
-    TORCH_CHECK_WITH(OutOfMemoryError,
-                     error.msg().find("can't allocate memory") == std::string::npos, error.msg());
-    throw;
-  }
+  call_cpu_kernel(op_, stack, key);
   return stack;
 }
 

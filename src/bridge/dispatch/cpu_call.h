@@ -9,6 +9,10 @@ namespace quickmatch::bridge {
 
 using Stack = torch::jit::Stack;
 
+// Runs the CPU kernel on `stack`, which holds the call's arguments with CPU tensors for the
+// device's. `key` seeds the generator of a random operator.
+void call_cpu_kernel(const Operator& op, Stack& stack, int64_t key);
+
 // It keeps the call's plain arguments, and no reference to any of its tensors.
 class CpuCall {
  public:
@@ -26,7 +30,6 @@ class CpuCall {
   size_t scalar_count() const { return scalars_.size(); }
 
   // Takes a CPU tensor for each device tensor, and returns what the kernel leaves on the stack.
-  // `key` seeds the generator of a random operator.
   Stack call(const std::vector<at::Tensor>& tensors, std::span<const int64_t> scalars,
              int64_t key) const;
 

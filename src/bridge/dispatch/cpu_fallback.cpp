@@ -1,11 +1,13 @@
 #include "bridge/dispatch/cpu_fallback.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <c10/core/CPUAllocator.h>
 
+#include <cstring>
 #include <span>
+#include <unordered_map>
 
 #include "backend/time_ledger.h"
 #include "bridge/device/generator.h"
@@ -53,8 +55,63 @@ void move_out_if_kept(const at::Tensor& tensor) {
   tensor.storage().set_data_ptr_noswap(std::move(own));
 }
 
-at::Tensor as_byte_tensor(const c10::Storage& storage) {
-  return at::empty({0}, at::kByte).set_(storage);
+// Buffers are immutable, so a kernel that runs at once writes to copies of their storages.
+class WrittenCopies {
+ public:
+  explicit WrittenCopies(const Arguments& arguments) {
+    for (const auto& [tensor, place] : arguments.tensors) {
+      if (!arguments.op.parameters[place.argument].is_written) continue;
+      lazy::flush();  // an earlier call that fails must prevent this write
+      lazy::Storage* const storage = storage_of(*tensor);
+      if (storage == nullptr || copies_.contains(storage)) continue;
+      at::Tensor copy = at::detail::empty_cpu({storage->bytes}, at::kByte);
+      if (const BufferRef old = lazy::contents(*storage)) {
+        download(*old, 0, storage->bytes, copy.mutable_data_ptr());
+      } else {
+        std::memset(copy.mutable_data_ptr(), 0, storage->bytes);
+      }
+      copies_.try_emplace(storage, std::move(copy));
+    }
+  }
+
+  // The CPU tensor that the kernel gets for one of the call's.
+  at::Tensor stand_in(const at::Tensor& tensor) const {
+    const auto copy = copies_.empty() ? copies_.end() : copies_.find(storage_of(tensor));
+    if (copy != copies_.end()) return host_view(tensor, copy->second.storage());
+    if (tensor.numel() > 0) return host_view(tensor);
+    return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  }
+
+  void commit() && {
+    for (auto& [storage, copy] : copies_) adopt_bytes(std::move(copy), *storage);
+  }
+
+ private:
+  static lazy::Storage* storage_of(const at::Tensor& tensor) {
+    return locate(tensor, span_bytes(Geometry::of(tensor))).storage;
+  }
+
+  std::unordered_map<lazy::Storage*, at::Tensor> copies_;
+};
+
+void adopt_results(const Operator& op, Stack& returned) {
+  const auto adopted = [&](at::Tensor result) {
+    require_strided(op, result);
+    return adopt(std::move(result));
+  };
+  for (size_t index = 0; index < returned.size(); ++index) {
+    c10::IValue& value = returned[index];
+    if (op.returned_arguments[index]) {
+      value = {};
+    } else if (value.isTensor()) {
+      value = adopted(std::move(value).toTensor());
+    } else if (value.isTensorList()) {
+      std::vector<at::Tensor> list = std::move(value).toTensorVector();
+      value = {};
+      for (at::Tensor& element : list) element = adopted(std::move(element));
+      value = std::move(list);
+    }
+  }
 }
 
 }  // namespace
@@ -103,69 +160,39 @@ HostCall::Function fallback_function(const Arguments& arguments, const Signature
   };
 }
 
-Stack run_on_cpu(const Arguments& arguments, ResultMetadata& metadata) {
+Stack run_on_cpu(const Arguments& arguments, ResultMetadata* metadata) {
   const Charge charge(Activity::Fallbacks);
   const Operator& op = arguments.op;
   TORCH_CHECK_NOT_IMPLEMENTED(!op.returns_views, op.name,
                               " returns a view, and has no kernel for the xla device");
-  const CpuCall cpu_call(arguments);
-  const auto is_written = [&](size_t index) {
-    return op.parameters[arguments.tensors[index].place.argument].is_written;
-  };
-  const auto storage_of = [&](size_t index) {
-    return locate(*arguments.tensors[index].tensor,
-                  cpu_call.tensor_arguments()[index].geometry.footprint().bytes)
-        .storage;
-  };
   const lazy::BlockingScope blocking;
   const PlainDispatch plain;
-
-  // Buffers are immutable, so the kernel writes to a copy.
-  std::unordered_map<lazy::Storage*, c10::Storage> copies;
-  for (size_t index = 0; index < arguments.tensors.size(); ++index) {
-    if (!is_written(index)) continue;
-    lazy::flush();  // an earlier call that fails must prevent this write
-    lazy::Storage* const storage = storage_of(index);
-    if (storage == nullptr || copies.contains(storage)) continue;
-    copies.emplace(storage, as_byte_tensor(host_storage(*storage)).clone().storage());
+  WrittenCopies copies(arguments);
+  Stack stack;
+  stack.reserve(arguments.values.size());
+  for (const c10::IValue& each : arguments.values) {
+    const bool is_replaced = each.isTensor() && each.toTensor().is_xla();
+    stack.push_back(is_replaced ? c10::IValue() : each);  // a new reference would take the GIL
   }
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(arguments.tensors.size());
-  for (size_t index = 0; index < arguments.tensors.size(); ++index) {
-    const at::Tensor& tensor = *arguments.tensors[index].tensor;
-    const auto copy = copies.empty() ? copies.end() : copies.find(storage_of(index));
-    tensors.push_back(copy != copies.end() ? host_view(tensor, copy->second)
-                      : tensor.numel() > 0 ? host_view(tensor)
-                                           : at::empty_strided(tensor.sizes(), tensor.strides(),
-                                                               tensor.scalar_type()));
-  }
+  c10::SmallVector<at::Tensor, 6> stand_ins;
+  for (const auto& [tensor, place] : arguments.tensors)
+    set_value_at(stack, place, stand_ins.emplace_back(copies.stand_in(*tensor)));
 
-  Stack returned =
-      cpu_call.call(tensors, arguments.scalars, op.has_generator ? draw_key(arguments.values) : 0);
-  metadata = metadata_of(op, returned);
-  note_resizes(cpu_call, tensors, metadata);
-  for (const auto& [storage, copy] : copies) upload(as_byte_tensor(copy), *storage);
-  for (const auto& [index, geometry] : metadata.resizes) {
+  call_cpu_kernel(op, stack, op.has_generator ? draw_key(arguments.values) : 0);
+  const Resizes resizes = resizes_of(arguments, stand_ins);
+  if (metadata != nullptr) {
+    *metadata = metadata_of(op, stack);
+    metadata->resizes = resizes;
+  }
+  adopt_results(op, stack);
+  if (resizes.empty()) stand_ins.clear();  // so that the copies need not be copied again
+  std::move(copies).commit();
+  for (const auto& [index, geometry] : resizes) {
     const at::Tensor& tensor = *arguments.tensors[index].tensor;
     resize_to(tensor, geometry.sizes, at::IntArrayRef(geometry.strides));
-    tensor.copy_(tensors[index]);
+    tensor.copy_(stand_ins[index]);
   }
-
-  for (size_t index = 0; index < returned.size(); ++index) {
-    c10::IValue& value = returned[index];
-    const Return::Kind kind = metadata.returns[index].kind;
-    if (kind == Return::Kind::Argument) {
-      value = {};
-    } else if (kind == Return::Kind::Tensor) {
-      value = adopt(std::move(value).toTensor());
-    } else if (kind == Return::Kind::List) {
-      std::vector<at::Tensor> list = std::move(value).toTensorVector();
-      value = {};
-      for (at::Tensor& element : list) element = adopt(std::move(element));
-      value = std::move(list);
-    }
-  }
-  return returned;
+  return stack;
 }
 
 }  // namespace quickmatch::bridge

@@ -15,7 +15,7 @@ enum class Quirk : uint8_t {
   TakesPivots,         // they count from one, and some releases do not check them
   BypassComposite,     // its composite kernel fails on device tensors, or follows their addresses
   MultipliesMatrices,  // PyTorch's flag for TF32 applies to it
-  GrowsInPlace,        // compiled, it may cost only the part that it adds
+  GrowsInPlace,        // it grows a cache in each layer, so it is not worth a graph break
                        // These are quirks of one parameter.
   UndeclaredWrite,     // the operator writes it, and the schema does not say so
   TakesCpuTensors,     // it may be a CPU tensor of any size, as on CUDA

@@ -6,11 +6,9 @@
 
 #include "backend/metrics.h"
 #include "bridge/device/generator.h"
-#include "bridge/device/transfers.h"
 #include "bridge/dispatch/analysis.h"
 #include "bridge/dispatch/changing_shapes.h"
 #include "bridge/dispatch/cpu_fallback.h"
-#include "bridge/dispatch/plain_dispatch.h"
 #include "bridge/dispatch/recomputation.h"
 #include "lazy/engine_lock.h"
 #include "lazy/index_check.h"
@@ -38,32 +36,21 @@ void require_values(const Arguments& arguments, std::string_view reason) {
       " cannot be recorded without its arguments' values, which a placeholder lacks: ", reason);
 }
 
+Results moved_from(Stack stack) {
+  return {std::make_move_iterator(stack.begin()), std::make_move_iterator(stack.end())};
+}
+
 Results run_eagerly(const Arguments& arguments, std::string_view reason) {
   require_values(arguments, reason);
   const lazy::FlushScope flush_scope({kNeedsValues, arguments.op.name});
-  ResultMetadata metadata;
-  Stack results = run_on_cpu(arguments, metadata);
+  Results results = moved_from(run_on_cpu(arguments));
   count_eager_fallback(arguments.op, reason);
-  return {results.begin(), results.end()};
+  return results;
 }
 
-// Such a call writes to no argument and draws no numbers, so it needs less than `run_on_cpu` does.
 Results run_small_call(const Arguments& arguments) {
   static std::atomic<int64_t>& calls = counter("SmallCallsRunAtOnce");
-  const Charge charge(Activity::Fallbacks);
-  const PlainDispatch plain;
-  Stack stack;
-  stack.reserve(arguments.values.size());
-  for (const c10::IValue& each : arguments.values) {
-    const bool is_replaced = each.isTensor() && each.toTensor().is_xla();
-    stack.push_back(is_replaced ? c10::IValue() : each);  // a new reference would take the GIL
-  }
-  for (const auto& [tensor, place] : arguments.tensors)
-    set_value_at(stack, place, host_view(*tensor));
-  arguments.op.handle().callBoxed(stack);
-  for (const c10::IValue& each : stack) require_strided(arguments.op, each.toTensor());
-  Results results;
-  for (c10::IValue& each : stack) results.emplace_back(adopt(std::move(each).toTensor()));
+  Results results = moved_from(run_on_cpu(arguments));
   ++calls;
   if (lazy::Observer* const current = lazy::observer())
     current->ran_at_once(arguments.op.name, "it is small, and its shapes keep changing");
@@ -156,7 +143,7 @@ Results run_and_learn(Analysis& analysis, const Arguments& arguments) {
   Stack results = [&] {
     const lazy::FlushScope flush_scope(
         {"had to be run to learn its results' shapes", arguments.op.name, true});
-    return run_on_cpu(arguments, metadata);
+    return run_on_cpu(arguments, &metadata);
   }();
   analysis.report_failed_lowering();
   // After a resize, the tensors no longer fit the key.
@@ -167,7 +154,7 @@ Results run_and_learn(Analysis& analysis, const Arguments& arguments) {
     lazy::require_flush_allowed({kNeedsValues, arguments.op.name});
   }
   count_eager_fallback(arguments.op, analysis.reason());
-  return {results.begin(), results.end()};
+  return moved_from(std::move(results));
 }
 
 }  // namespace
@@ -195,7 +182,7 @@ Results record_call(const Operator& op, c10::ArrayRef<c10::IValue> values) {
   std::shared_ptr<const Signature> signature = find_signature(arguments, guards);
   if (!signature) [[unlikely]] {
     const lazy::BlockingScope blocking;
-    if (is_better_run_at_once(arguments)) return run_small_call(arguments);
+    if (prepare_to_run_at_once(arguments)) return run_small_call(arguments);
     Analysis analysis(arguments, std::move(guards));
     signature = analysis.without_running();
     if (!signature) return run_and_learn(analysis, arguments);

@@ -62,14 +62,13 @@ ResultMetadata metadata_of(const Operator& op, const Stack& returned) {
   return metadata;
 }
 
-void note_resizes(const CpuCall& cpu_call, const std::vector<at::Tensor>& tensors,
-                  ResultMetadata& metadata) {
-  for (int index = 0; index < std::ssize(tensors); ++index) {
-    if (tensors[index].sizes() ==
-        at::IntArrayRef(cpu_call.tensor_arguments()[index].geometry.sizes))
-      continue;
-    metadata.resizes.emplace_back(index, Geometry::of(tensors[index]));
+Resizes resizes_of(const Arguments& arguments, std::span<const at::Tensor> stand_ins) {
+  Resizes resizes;
+  for (int index = 0; index < std::ssize(stand_ins); ++index) {
+    if (stand_ins[index].sizes() != arguments.tensors[index].tensor->sizes())
+      resizes.emplace_back(index, Geometry::of(stand_ins[index]));
   }
+  return resizes;
 }
 
 std::optional<ResultMetadata> dry_run(const Arguments& arguments) {
@@ -89,7 +88,7 @@ std::optional<ResultMetadata> dry_run(const Arguments& arguments) {
     }
     ResultMetadata metadata =
         metadata_of(arguments.op, cpu_call.call(tensors, arguments.scalars, 0));
-    note_resizes(cpu_call, tensors, metadata);
+    metadata.resizes = resizes_of(arguments, tensors);
     return metadata;
   } catch (const std::exception&) {
     return std::nullopt;  // running on the real data will decide

@@ -9,14 +9,13 @@ namespace quickmatch::bridge {
 struct ResultMetadata {
   std::vector<Geometry> results;  // the new tensors
   std::vector<Return> returns;
-  std::vector<std::pair<int, Geometry>> resizes;  // by index among the device tensors
+  Resizes resizes;
 };
 
 // Describes `returned`, which a run of `op` left on its stack.
 ResultMetadata metadata_of(const Operator& op, const Stack& returned);
-// Adds those of `tensors` that a run of `cpu_call` has resized.
-void note_resizes(const CpuCall& cpu_call, const std::vector<at::Tensor>& tensors,
-                  ResultMetadata& metadata);
+// Those of the call's tensors whose stand-ins a run of its kernel has resized.
+Resizes resizes_of(const Arguments& arguments, std::span<const at::Tensor> stand_ins);
 
 // Needs none of the call's data: it runs a custom operator's Meta kernel, or an ATen operator's CPU
 // kernel on dummy data. Returns nothing where that is unsafe, or fails.

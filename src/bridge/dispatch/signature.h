@@ -20,11 +20,14 @@ struct Return {
   int length = 0;  // of a list
 };
 
+// New shapes for some of a call's device tensors, by their indices.
+using Resizes = std::vector<std::pair<int, Geometry>>;
+
 struct Signature : lazy::CallSpec {
   Handling handling = Handling::RunEagerly;
   std::vector<Geometry> results;  // the new tensors, undefined ones too
   std::vector<Return> returns;
-  std::vector<std::pair<int, Geometry>> resizes;  // by index among the device tensors
+  Resizes resizes;
 };
 
 // A question about the call's scalars, with its answer: none if a value was not steady.

@@ -1,12 +1,14 @@
 // Kernels that copy: on the device, to it and from it.
 #include <ATen/Dispatch_v2.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <c10/util/Load.h>
+
+#include <array>
+#include <cstring>
 
 #include "backend/metrics.h"
 #include "bridge/device/backend_selection.h"
@@ -42,11 +44,12 @@ Tensor values_on_host(const Tensor& tensor) {
   return values;
 }
 
-// Like values_on_host, but leaves the remainder of a deferred product pending if it can.
-Tensor read_on_host(const Tensor& tensor) {
+// `tensor`, or a copy of it if that leaves the remainder of a deferred product pending.
+c10::MaybeOwned<Tensor> apart_from_remainder(const Tensor& tensor) {
   const auto small = as_small_part(tensor);
   const bool is_apart = small && lazy::run_up_to_remainder(*small->first, small->second);
-  return values_on_host(is_apart ? tensor.clone() : tensor);
+  return is_apart ? c10::MaybeOwned<Tensor>::owned(tensor.clone())
+                  : c10::MaybeOwned<Tensor>::borrowed(tensor);
 }
 
 // The storage of `tensor`, if that is blank and `tensor` is all of it.
@@ -72,7 +75,7 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
       operator_for(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
   if (!self.is_xla()) {
     const lazy::BlockingScope blocking;
-    const Tensor view = read_on_host(source);
+    const Tensor view = values_on_host(*apart_from_remainder(source));
     const Timed timed("TransferFromDeviceTime", Activity::Copies);
     return self.copy_(view);
   }
@@ -121,26 +124,25 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> type, optional<at::L
   return result.copy_(self);
 }
 
-// A tensor for the one element would cost more than all the rest of the read.
-std::optional<at::Scalar> item_at_hand(const Tensor& self) {
-  const bool is_whole = self.numel() == 1 && self.storage().nbytes() == self.nbytes();
-  const at::ScalarType type = self.scalar_type();
-  if (!is_whole || !is_plain(self) || !to_dtype(type) || runs_on_plugin()) return std::nullopt;
-  const BufferRef buffer = lazy::contents(*locate(self, 1).storage);
-  if (!buffer) return std::nullopt;
+// A CPU tensor for the one element would cost more than all the rest of the read.
+at::Scalar item(const Tensor& given) {
+  TORCH_CHECK(given.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  const c10::MaybeOwned<Tensor> self = apart_from_remainder(given);
+  const int64_t bytes = self->element_size();
+  const auto [storage, offset] = locate(*self, bytes);
+  const BufferRef buffer = lazy::contents(*storage);
   const Timed timed("TransferFromDeviceTime", Activity::Copies);
-  return AT_DISPATCH_V2(type, "item", AT_WRAP([&] {
-                          return at::Scalar(c10::load<scalar_t>(buffer->host_memory().get()));
-                        }),
-                        AT_EXPAND(AT_ALL_TYPES), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES), at::kBool,
-                        at::kHalf, at::kBFloat16);
-}
-
-at::Scalar item(const Tensor& self) {
-  if (const std::optional<at::Scalar> number = item_at_hand(self)) return *number;
-  const Tensor view = read_on_host(self);
-  const Timed timed("TransferFromDeviceTime", Activity::Copies);
-  return at::native::_local_scalar_dense_cpu(view);
+  alignas(c10::complex<double>) std::array<char, sizeof(c10::complex<double>)> element{};
+  if (const HostMemory memory = buffer ? buffer->host_memory() : nullptr) {
+    std::memcpy(element.data(), static_cast<const char*>(memory.get()) + offset, bytes);
+  } else if (buffer) {
+    download(*buffer, offset, bytes, element.data());
+  }
+  return AT_DISPATCH_V2(self->scalar_type(), "_local_scalar_dense_cpu",
+                        AT_WRAP([&] { return at::Scalar(c10::load<scalar_t>(element.data())); }),
+                        AT_EXPAND(AT_ALL_TYPES_AND_COMPLEX), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES),
+                        AT_EXPAND(AT_FLOAT8_TYPES), at::kComplexHalf, at::kBool, at::kHalf,
+                        at::kBFloat16);
 }
 
 Tensor lazy_clone(const Tensor& self) { return self.clone(); }

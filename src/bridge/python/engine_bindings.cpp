@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend/metrics.h"
+#include "bridge/device/backend_selection.h"
 #include "bridge/device/generator.h"
 #include "bridge/device/tensors.h"
 #include "bridge/python/bindings.h"
@@ -31,10 +32,11 @@ auto metric_data() {
   return all;
 }
 
-void sync() {
+void sync(bool waits) {
   static std::atomic<int64_t>& steps = counter("MarkStep");
   ++steps;
   lazy::flush();
+  if (waits) wait_for_backend();
 }
 
 bool tensor_is_pending(const at::Tensor& tensor) {
@@ -51,7 +53,7 @@ bool has_contents(const at::Tensor& tensor) {
 }  // namespace
 
 void bind_engine(py::module_& module) {
-  module.def("sync", torch::wrap_pybind_function(sync));
+  module.def("sync", torch::wrap_pybind_function(sync), py::arg("wait") = false);
   module.def("add_optimization_barrier", lazy::add_optimization_barrier);
   module.def("is_pending", torch::wrap_pybind_function(tensor_is_pending));
   module.def("has_contents", torch::wrap_pybind_function(has_contents));

@@ -1,6 +1,8 @@
 // The memory and the threads of one run of a program.
 #pragma once
 
+#include <llvm/ADT/SmallVector.h>
+
 #include <span>
 #include <vector>
 
@@ -14,8 +16,8 @@ struct RunState {
   std::span<const int64_t> scalars;
   const ThreadPool& pool;
   int threads = 1;
-  std::vector<char*> addresses;    // of each array but the scratch ones
-  std::vector<HostMemory> owners;  // of those that have memory of their own
+  llvm::SmallVector<char*, 8> addresses;    // of each array but the scratch ones
+  llvm::SmallVector<HostMemory, 8> owners;  // of those that have memory of their own
   HostMemory arena;
   char* workspace = nullptr;  // for each thread, `workspace_bytes` of scratch and frames
   int64_t workspace_bytes = 0;
