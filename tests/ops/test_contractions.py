@@ -266,9 +266,29 @@ def test_queries_that_share_a_head_of_keys_and_have_threads_of_their_own(keys):
     assert_accurate(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), inputs, False)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 3, 64), (1, 263, 80), (2, 70, 16)])
+def test_such_queries_in_half_precision(dtype, queries, keys, depth):
+    torch.set_num_threads(16)
+    inputs = [torch.randn(1, 16, queries, depth), *torch.randn(2, 1, 2, keys, depth)]
+    inputs = [each.to(dtype) for each in inputs]
+    assert_accurate(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), inputs, False)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(("channels", "outputs", "dilation"), [(3, 3, 1), (2, 4, 2)])
 def test_a_depthwise_filter_on_few_channels(channels, outputs, dilation, layout):
     x = torch.randn(2, channels, 21, 75).contiguous(memory_format=layout)
     inputs = [x, torch.randn(outputs, 1, 5, 7)]
     assert_accurate(lambda x, w: F.conv2d(x, w, None, (2, 1), (2, 3), dilation, channels), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16])
+@pytest.mark.parametrize("shape", [(64,), (3, 1, 32), (2, 5, 7, 96)])
+def test_swapped_halves_are_read_without_being_stored(dtype, shape):
+    def program(device):
+        x, cos, sin = (10 * torch.randn(3, *shape)).to(dtype).to(device)
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin
+
+    assert_as_eager(program, rtol=0, atol=0)

@@ -59,16 +59,22 @@ AttentionStyle attention_style(const Machine& machine) {
   const auto multiply = [&machine](Value a, Value b, bool is_result) {
     const Target& target = machine.target;
     constexpr int kBeforeHeads = 1;
-    if (is_result && a.rank() == 5 && a.size(2) * a.size(3) <= target.tuning.streaming.max_rows &&
-        a.size(4) >= (kMinRanges + 1) * kMinRangeKeys && b.elements() > 0 &&
-        !machine.splits_streams(b.size(0) * b.size(1), a.size(2) * a.size(3),
-                                b.size(3) * b.size(4) * size_of(b.dtype()))) {
+    const int64_t rows = a.rank() == 5 ? a.size(2) * a.size(3) : 0;
+    const bool streams = rows > 0 && rows <= target.tuning.streaming.max_rows;
+    const bool is_split =
+        streams && machine.splits_streams(b.size(0) * b.size(1), rows,
+                                          b.size(3) * b.size(4) * size_of(b.dtype()));
+    if (is_result && streams && !is_split && a.size(4) >= (kMinRanges + 1) * kMinRangeKeys &&
+        b.elements() > 0) {
       return weigh_values_by_ranges(a, b, target);
     }
-    // Each key meets all of these queries, which would be widened again every time.
-    const int64_t rows = a.rank() == 5 ? a.size(2) * a.size(3) : 0;
-    if (!is_result && is_half(a.dtype()) && rows > 1 && rows <= target.tuning.streaming.max_rows &&
-        !stays_narrow(a.dtype(), {rows, b.size(4), a.size(4)}, target)) {
+    // A thread with one query would pack all the keys for a dot instruction, and use them once.
+    if (is_split) {
+      a = convert(a, accumulator_of(a.dtype()));
+      b = convert(b, a.dtype());
+    } else if (!is_result && is_half(a.dtype()) && streams && rows > 1 &&
+               !stays_narrow(a.dtype(), {rows, b.size(4), a.size(4)}, target)) {
+      // Each key meets all of these queries, which would be widened again every time.
       a = stored_row_major(convert(a, DType::F32));
     }
     return multiply_matrices(a, b, target, is_result ? kBeforeHeads : -1);

@@ -2,6 +2,7 @@
 
 #include "cpu/decompose/assignment.h"
 #include "cpu/decompose/attention.h"
+#include "cpu/decompose/concatenation.h"
 #include "cpu/decompose/convolution.h"
 #include "cpu/decompose/matmul.h"
 #include "cpu/decompose/quantized_matmul.h"
@@ -36,6 +37,7 @@ Graph expand(const Graph& graph, const Machine& machine, const ArgumentBounds& b
   AttentionExpander attention(attention_style(machine));
   QuantizedMatmuls quantized(target, bounds);
   WinogradGuard guard;
+  const std::vector<bool> has_selectable_halves = find_selectable_halves(graph);
   const auto expand_node = [&](Graph& result, const Node& node, NodeId id) -> Value {
     const auto operand = [&](int index) { return Value(result, node.operands[index]); };
     const auto spec = [&] { return ConvSpec::decode(node.ints); };
@@ -46,6 +48,8 @@ Graph expand(const Graph& graph, const Machine& machine, const ArgumentBounds& b
                    : Value();
       case Op::Gather:
         return gather_from_rows(result, node);
+      case Op::Concat:
+        return has_selectable_halves[id] ? select_between_halves(operand(0), operand(1)) : Value();
       case Op::Assign:
         return expand_assign(operand(0));
       case Op::Dot:

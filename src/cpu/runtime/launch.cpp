@@ -99,7 +99,7 @@ Launch::Launch(const Kernel& kernel, const Program& program, std::span<const Mac
       tasks_(kernel.tasks()),
       scratch_bytes_(kernel.scratch_bytes),
       cycles_(kernel.cycles),
-      max_threads_(tuning.threads.for_work(kernel.cycles, kMaxThreads)),
+      max_threads_(tuning.threads.for_tasks(kernel.cycles, tasks_, kMaxThreads)),
       first_thread_(kernel.first_thread),
       joins_previous_(kernel.joins_previous) {
   for (size_t axis = 0; axis < tile_.size(); ++axis) {

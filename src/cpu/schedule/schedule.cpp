@@ -88,7 +88,7 @@ class Scheduler {
     const std::optional<double> dot_cycles = schedule_dot(nest, kernel, program_, machine_.target);
     const double cycles = dot_cycles ? *dot_cycles : vectorize(nest, program_, machine_.target);
     kernel.cycles += std::max(cycles, memory_cycles(nest, tuning_));
-    const bool streams = !dot_cycles && schedule_streaming(nest, program_, machine_.target);
+    const bool streams = !dot_cycles && schedule_streaming(nest, program_, machine_);
     if (kernel.stages.size() > 1) limit_rows(nest);
     order_loops(nest, tuning_);
     if (streams) return {};

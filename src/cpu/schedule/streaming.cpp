@@ -14,9 +14,18 @@ int even_strip(int64_t rows, int64_t most) {
   return static_cast<int>(divide_up(rows, divide_up(rows, most)));
 }
 
+bool splits_rows(const Nest& nest, const StreamedMatmul& matmul, const Machine& machine) {
+  const Access& stream = nest.accesses[matmul.operand];
+  const AxisSet tiled = nest.tiled_axes();
+  return (matmul.rows & tiled) != 0 &&
+         machine.splits_streams(nest.points(stream.axes() & tiled), nest.points(matmul.rows),
+                                nest.points(stream.axes() & ~tiled) * size_of(stream.dtype));
+}
+
 }  // namespace
 
-bool schedule_streaming(Nest& nest, const Program& program, const Target& target) {
+bool schedule_streaming(Nest& nest, const Program& program, const Machine& machine) {
+  const Target& target = machine.target;
   const Tuning::Streaming& tuning = target.tuning.streaming;
   const Tuning::RegisterTile& tile = target.tuning.register_tile;
   const std::optional<StreamedMatmul> matmul = match_streamed_matmul(nest, tuning.max_rows);
@@ -48,13 +57,18 @@ bool schedule_streaming(Nest& nest, const Program& program, const Target& target
     const int64_t accumulators = share_of(target.vector_registers, tile.light_share);
     const int64_t most =
         is_sum ? tile.dot_rows : std::min<int64_t>(accumulators / tile.vectors, tile.max_rows);
-    const int rows = even_strip(nest.points(matmul->rows), most);
+    // A thread that has a single row takes several of its sums at a time instead.
+    const bool is_split = splits_rows(nest, *matmul, machine);
+    const AxisSet strip = !is_split ? matmul->rows
+                          : is_sum ? nest.axes_with(Role::Map) & ~nest.tiled_axes() & operand.axes()
+                                   : 0;
+    const int rows = is_split && is_sum ? tile.dot_rows : even_strip(nest.points(strip), most);
     const int64_t vectors =
         std::min<int64_t>({accumulators / rows, is_sum ? tile.vectors : tile.wide_vectors,
                            nest.axes[along].extent / schedule.lanes});
     schedule = {.lanes = schedule.lanes,
                 .vectors = static_cast<int>(std::bit_floor<uint64_t>(vectors))};
-    nest.set_rows(matmul->rows, rows);
+    nest.set_rows(strip, rows);
   }
   const bool is_dense = operand.strides.back() == nest.axes[along].extent;
   schedule.stream_distance = static_cast<int16_t>(is_sum     ? tuning.sequential_bytes

@@ -78,8 +78,7 @@ class WaveFormer {
   // The widest kernel starts at the first thread, as a lone one does, so it finds its data there.
   void place(int threads) {
     const auto width = [&](const Kernel* kernel) {
-      return static_cast<int>(
-          std::min<int64_t>(tuning_.for_work(kernel->cycles, threads), kernel->tasks()));
+      return tuning_.for_tasks(kernel->cycles, kernel->tasks(), threads);
     };
     for (Kernel* const kernel : llvm::drop_begin(wave_)) kernel->joins_previous = true;
     std::ranges::stable_sort(wave_, std::greater(), width);

@@ -103,6 +103,11 @@ struct Tuning {
     int for_work(double cycles, int available) const {
       return static_cast<int>(std::clamp<double>(cycles / min_thread_cycles, 1, available));
     }
+    // The same, but enough more that none is left a last task after the others have ended.
+    int for_tasks(double cycles, int64_t tasks, int available) const {
+      const int64_t rounds = std::max<int64_t>(1, tasks / for_work(cycles, available));
+      return static_cast<int>(std::min<int64_t>((tasks + rounds - 1) / rounds, available));
+    }
   } threads;
 
   // Splitting a long sum into ranges, for the cache's sake and for accuracy's.

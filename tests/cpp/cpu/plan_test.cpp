@@ -123,6 +123,27 @@ TEST_F(CpuPlan, PartsOfAConcatenationAreComputedInPlace) {
   EXPECT_EQ(program.arena_bytes, 0);
 }
 
+TEST_F(CpuPlan, ARotaryEmbeddingIsOneNest) {
+  const Value x = input({12, 50, 64});
+  const Value turned = concat({-slice(x, 2, 32, 32), slice(x, 2, 0, 32)}, 2);
+  const Program program = planned({x * input({50, 64}) + turned * input({50, 64})});
+  EXPECT_EQ(nests_of(program).size(), 1) << program;
+  EXPECT_EQ(program.arena_bytes, 0);
+}
+
+TEST_F(CpuPlan, CostlyHalvesOfAConcatenationAreNotComputedTwice) {
+  const Value x = input({600, 64});
+  const Value joined = concat({exp(slice(x, 1, 32, 32)), slice(x, 1, 0, 32)}, 1);
+  EXPECT_EQ(nests_of(planned({joined * x})).size(), 3);
+}
+
+TEST(Tuning, EqualTasksAreSharedEvenlyAmongThreads) {
+  const Tuning::Threads tuning;
+  EXPECT_EQ(tuning.for_tasks(21 * tuning.min_thread_cycles, 32, 64), 32);
+  EXPECT_EQ(tuning.for_tasks(21 * tuning.min_thread_cycles, 32, 8), 8);
+  EXPECT_EQ(tuning.for_tasks(tuning.min_thread_cycles, 32, 64), 1);
+}
+
 TEST_F(CpuPlan, SoftmaxIsOneKernelWithNoTemporaryInMemory) {
   const Program program = planned({softmax(input({4096, 1000}))});
   ASSERT_EQ(program.steps.size(), 1) << program;
