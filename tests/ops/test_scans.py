@@ -1,12 +1,15 @@
-"""Cumulative sums and products that are large enough to be shared among threads."""
+"""Cumulative sums, products, max and min that are large enough to be shared among threads."""
+
+import functools
 
 import pytest
 import torch
 
+import quickmatch
 from support import assert_as_eager
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32]
-SHAPES = [(100_003,), (3, 12_001), (71, 501), (2, 5, 4001, 1)]
+SHAPES = [(100_003,), (3, 12_001), (71, 501), (2, 5, 4001, 1), (30_001, 3), (3, 9001, 2, 7)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -45,3 +48,24 @@ def test_a_transposed_operand_and_a_result_in_both_precisions():
         return x.t().cumsum(1), wide, wide.float()
 
     assert_as_eager(program)
+
+
+def test_many_short_rows():
+    assert_as_eager(lambda device: torch.randn(30_001, 3).to(device).cumsum(1), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.bool])
+@pytest.mark.parametrize("shape", [*SHAPES, (9,), (200, 40)])
+def test_a_running_max_and_min_have_eagers_ties_and_nans(dtype, shape, threads, request):
+    def program(device):
+        dim = shape.index(max(shape))
+        x = torch.randint(-1, 2, shape).cumsum(dim).to(dtype)
+        if dtype.is_floating_point:
+            x.view(-1)[torch.randint(x.numel() // 2, x.numel(), (3,))] = torch.nan
+        with quickmatch.mode("strict"):
+            return x.to(device).cummax(dim), x.to(device).cummin(dim)
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    assert_as_eager(program, atol=0, rtol=0)

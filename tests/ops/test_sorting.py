@@ -1,6 +1,7 @@
-"""Sorting, top-k and sampling, which must agree with eager even where values tie."""
+"""Sorting, top-k, medians, searches and sampling, which must agree with eager even where values tie."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -33,6 +34,56 @@ def test_sort(dtype, shape):
                 x.to(device).sort(dim=dim, descending=is_descending, stable=is_stable)
                 for dim, is_descending, is_stable in itertools.product((0, -1), BOTH, BOTH)
             ]
+
+    assert_as_eager(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ties_fall_as_in_eager_at_any_length_and_in_any_order(seed):
+    def program(device):
+        results, pick = [], random.Random(seed)
+        for length in [pick.randint(1, 200) for _ in range(12)] + [pick.randint(200, 20_000)]:
+            x = torch.randint(pick.choice([2, 10, length]), (6, length)).float()
+            rising = x[0].sort().values
+            x[1], x[2], x[3] = rising, rising.flip(0), torch.minimum(rising, rising.flip(0))
+            count, x = pick.randint(1, length), x.to(device)
+            with quickmatch.mode("strict"):
+                results += [
+                    x.sort(),
+                    x.sort(stable=True),
+                    x.topk(count),
+                    x.topk(count, 1, False, False),
+                ]
+        return results
+
+    assert_as_eager(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1,), (40, 9), (30, 100), (6, 5001, 2)])
+def test_median(dtype, shape):
+    def program(device):
+        x = with_ties(dtype, *shape).to(device)
+        with quickmatch.mode("strict"):
+            return x.median(), x.median(0), x.median(x.dim() // 2, keepdim=True)
+
+    assert_as_eager(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 1000])
+def test_binary_search_takes_eagers_steps_even_among_nans_or_out_of_order(dtype, length):
+    def program(device):
+        rows, values = with_ties(dtype, 3, length), with_ties(dtype, 3, 50).to(device)
+        rows[1:] = rows[1:].sort().values
+        rows = rows.to(device)
+        with quickmatch.mode("strict"):
+            return (
+                torch.searchsorted(rows, values),
+                torch.searchsorted(rows, values, side="right", out_int32=True),
+                torch.bucketize(values, rows[1], right=True),
+                torch.bucketize(values[0, 0], rows[2]),
+            )
 
     assert_as_eager(program, rtol=0, atol=0)
 

@@ -4,7 +4,6 @@
 // or weighted least-squares fits, computed to 40 digits or more.
 #include "cpu/codegen/elementary.h"
 
-#include <llvm/IR/MDBuilder.h>
 #include <llvm/IR/Module.h>
 
 #include <array>
@@ -12,7 +11,9 @@
 #include <limits>
 #include <numbers>
 
+#include "cpu/codegen/control_flow.h"
 #include "cpu/codegen/double_double.h"
+#include "cpu/codegen/huge_angles.h"
 #include "support/function_ref.h"
 
 namespace quickmatch::cpu {
@@ -244,31 +245,55 @@ Lanes times_sign_of(Lanes sign, Lanes x) {
   return (x.as_integer() ^ (sign.as_integer() & x.like(-0.0).as_integer())).as_float();
 }
 
-// `result`, except in the lanes that are `hard`. The code for those runs only if there are any.
-Lanes with_help(Lanes hard, FunctionRef<Lanes()> slow_path, Lanes result) {
-  llvm::IRBuilder<>& builder = result.builder();
-  llvm::LLVMContext& context = builder.getContext();
-  llvm::BasicBlock* usual = builder.GetInsertBlock();
-  auto* rare = llvm::BasicBlock::Create(context, "", usual->getParent());
-  auto* done = llvm::BasicBlock::Create(context, "", usual->getParent());
-  builder.CreateCondBr(
-      hard.type()->isVectorTy() ? builder.CreateOrReduce(hard.value()) : hard.value(), rare, done,
-      llvm::MDBuilder(context).createUnlikelyBranchWeights());
-  builder.SetInsertPoint(rare);
-  const Lanes mended = where(hard, slow_path(), result);
-  rare = builder.GetInsertBlock();
-  builder.CreateBr(done);
-
-  builder.SetInsertPoint(done);
-  llvm::PHINode* merged = builder.CreatePHI(result.type(), 2);
-  merged->addIncoming(result.value(), usual);
-  merged->addIncoming(mended.value(), rare);
-  return result.with(merged);
+llvm::Value* any_lane(Lanes test) {
+  return test.type()->isVectorTy() ? test.builder().CreateOrReduce(test.value()) : test.value();
 }
 
-// Large f32 angles are left to `in_f64`, and huge f64 ones to the C library.
-Lanes with_large_angles(const std::string& name, Lanes (*in_f64)(Lanes), Lanes x, Lanes result) {
-  if (is_double(x)) return with_help(abs(x) > 0x1p30, [&] { return call_libm(name, {x}); }, result);
+// `result`, except in the lanes that are `hard`. The code for those runs only if there are any.
+Lanes with_help(Lanes hard, FunctionRef<Lanes()> slow_path, Lanes result) {
+  Carried mended = {result.value()};
+  emit_if(
+      result.builder(), any_lane(hard), mended,
+      [&] { mended[0] = where(hard, slow_path(), result).value(); }, /*is_rare=*/true);
+  return result.with(mended[0]);
+}
+
+// An angle, as a multiple of some step and what is left. The multiple is the lowest bits of
+// `rounded`.
+struct ReducedAngle {
+  Lanes rest;
+  Lanes rounded;
+};
+
+// `usual`, except in the lanes where x is a huge f64.
+ReducedAngle with_huge_angles(Lanes x, AngleGrid grid, const ReducedAngle& usual) {
+  if (!is_double(x)) return usual;
+  llvm::IRBuilder<>& builder = x.builder();
+  Carried parts = {usual.rest.value(), usual.rounded.value()};
+  const auto call_library = [&] {
+    llvm::BasicBlock& entry = builder.GetInsertBlock()->getParent()->getEntryBlock();
+    llvm::SmallVector<llvm::Value*, 5> arguments;
+    for (llvm::Value* const value : {x.value(), parts[0], parts[1]}) {
+      arguments.push_back(llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(x.type()));
+      builder.CreateStore(value, arguments.back());
+    }
+    arguments.push_back(builder.getInt64(x.type()->getPrimitiveSizeInBits() / x.bits()));
+    arguments.push_back(builder.getInt64(static_cast<uint64_t>(grid)));
+    llvm::Type* const pointer = builder.getPtrTy();
+    builder.CreateCall(entry.getModule()->getOrInsertFunction(
+                           kReduceHugeAnglesSymbol, builder.getVoidTy(), pointer, pointer, pointer,
+                           builder.getInt64Ty(), builder.getInt64Ty()),
+                       arguments);
+    parts = {builder.CreateLoad(x.type(), arguments[1]),
+             builder.CreateLoad(x.type(), arguments[2])};
+  };
+  emit_if(builder, any_lane(abs(x) > kHugeAngle), parts, call_library, /*is_rare=*/true);
+  return {x.with(parts[0]), x.with(parts[1])};
+}
+
+// Large f32 angles are left to `in_f64`.
+Lanes with_large_angles(Lanes (*in_f64)(Lanes), Lanes x, Lanes result) {
+  if (is_double(x)) return result;
   return with_help(abs(x) > 0x1p16, [&] { return in_f64(x.resized(64)).resized(32); }, result);
 }
 
@@ -394,24 +419,27 @@ Lanes log1p(Lanes x) {
 
 Lanes sin(Lanes x) {
   if (is_double(x) && !x.has_fma()) return call_libm("sin", {x});
-  const Lanes rounded = mul_add(abs(x), 1 / pi, format_of(x).rounder());
-  const Lanes rest = subtract_turns(abs(x), rounded - format_of(x).rounder());
-  return with_large_angles("sin", sin, x, times_sign_of(x, alternating_sine(rest, rounded)));
+  const Lanes near = mul_add(abs(x), 1 / pi, format_of(x).rounder());
+  const auto [rest, rounded] = with_huge_angles(
+      x, AngleGrid::ZerosOfSine, {subtract_turns(abs(x), near - format_of(x).rounder()), near});
+  return with_large_angles(sin, x, times_sign_of(x, alternating_sine(rest, rounded)));
 }
 
 Lanes cos(Lanes x) {
   if (is_double(x) && !x.has_fma()) return call_libm("cos", {x});
-  const Lanes rounded = mul_add(x, 1 / pi, 0.5) + format_of(x).rounder();
-  const Lanes rest = subtract_turns(x, rounded - format_of(x).rounder() - 0.5);
-  return with_large_angles("cos", cos, x, alternating_sine(rest, rounded));
+  const Lanes near = mul_add(x, 1 / pi, 0.5) + format_of(x).rounder();
+  const auto [rest, rounded] = with_huge_angles(
+      x, AngleGrid::ZerosOfCosine, {subtract_turns(x, near - format_of(x).rounder() - 0.5), near});
+  return with_large_angles(cos, x, alternating_sine(rest, rounded));
 }
 
 Lanes tan(Lanes x) {
   if (is_double(x) && !x.has_fma()) return call_libm("tan", {x});
-  const Lanes rounded = mul_add(abs(x), 2 / pi, format_of(x).rounder());
-  const Lanes rest = subtract_turns(abs(x), (rounded - format_of(x).rounder()) * 0.5);
+  const Lanes near = mul_add(abs(x), 2 / pi, format_of(x).rounder());
+  const auto [rest, rounded] = with_huge_angles(
+      x, AngleGrid::Both, {subtract_turns(abs(x), (near - format_of(x).rounder()) * 0.5), near});
   const Lanes is_odd = (rounded.as_integer() << (x.bits() - 1)) < 0;
-  return with_large_angles("tan", tan, x, times_sign_of(x, small_tangent(rest, is_odd)));
+  return with_large_angles(tan, x, times_sign_of(x, small_tangent(rest, is_odd)));
 }
 
 Lanes pow(Lanes base, Lanes exponent) {

@@ -6,15 +6,16 @@ namespace quickmatch::cpu {
 namespace {
 
 constexpr int64_t kMinElements = 4096;  // fewer gain more from being fused with their producer
-constexpr int64_t kMinLength = 4;
+constexpr int64_t kMaxColumns = 15;     // more fill a nest's vectors well enough
+
+int64_t columns_of(const Node& scan) {
+  return product(DimsRef(scan.type.shape).drop_front(scan.ints[1] + 1));
+}
 
 bool suits_library(const Node& node) {
   if (node.op != Op::Scan) return false;
-  const Dims& shape = node.type.shape;
-  return llvm::is_contained({Combiner::Add, Combiner::Mul}, node.combiner()) &&
-         llvm::is_contained({DType::F32, DType::F64, DType::I64}, node.type.dtype) &&
-         node.type.elements() >= kMinElements && shape[node.ints[1]] >= kMinLength &&
-         product(DimsRef(shape).drop_front(node.ints[1] + 1)) == 1;
+  return llvm::is_contained({DType::F32, DType::F64, DType::I64}, node.type.dtype) &&
+         node.type.elements() >= kMinElements && columns_of(node) <= kMaxColumns;
 }
 
 }  // namespace
@@ -27,7 +28,8 @@ llvm::DenseMap<NodeId, FusedScan> find_row_scans(const Graph& graph) {
     const int64_t length = node.type.shape[node.ints[1]];
     scans[id] = {node.operands[0],
                  id,
-                 {node.type.elements() / length, length, node.type.dtype, node.combiner()}};
+                 {node.type.elements() / length / columns_of(node), length, columns_of(node),
+                  node.type.dtype, node.combiner()}};
   }
   if (scans.empty()) return scans;
 

@@ -14,7 +14,7 @@ struct FusedScan {
   RowScan scan;
 };
 
-// The large sums and products along a last dimension, by their Scan nodes.
+// The large scans with few elements between their steps, by their Scan nodes.
 llvm::DenseMap<NodeId, FusedScan> find_row_scans(const Graph& graph);
 
 }  // namespace quickmatch::cpu

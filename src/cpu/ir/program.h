@@ -115,10 +115,11 @@ struct RowSort {
   SortOrder order = SortOrder::Stable;
 };
 
-// An Op::Scan that adds or multiplies along contiguous rows.
+// An Op::Scan along the middle dimension of [rows, length, columns], with few columns.
 struct RowScan {
   int64_t rows = 0;
   int64_t length = 0;
+  int64_t columns = 1;
   DType dtype = DType::F32;  // or f64 or i64
   Combiner combiner = Combiner::Add;
   bool is_widened = false;  // f32 terms are combined in f64

@@ -21,6 +21,7 @@
 
 #include "backend/code_cache.h"
 #include "backend/metrics.h"
+#include "cpu/codegen/huge_angles.h"
 #include "cpu/jit/code_generator.h"
 #include "support/errors.h"
 #include "support/lru_cache.h"
@@ -99,6 +100,7 @@ orc::SymbolMap runtime_symbols(orc::ExecutionSession& session) {
   binary("pow", ::pow, ::powf);
   binary("atan2", ::atan2, ::atan2f);
   binary("fmod", ::fmod, ::fmodf);
+  add(kReduceHugeAnglesSymbol, &reduce_huge_angles);
   add("memcpy", &::memcpy);
   add("memmove", &::memmove);
   add("memset", &::memset);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
-#include <numeric>
+#include <limits>
+#include <utility>
 #include <vector>
 
 #include "support/rounding.h"
@@ -16,96 +16,155 @@ constexpr int64_t kMinTermsPerThread = 16384;
 constexpr int64_t kEnoughRows = 64;     // to share among threads as they are
 constexpr int64_t kRangeLength = 4000;  // not a power of two, whose streams would share cache sets
 
-// Each row is cut into `ranges` of about the same length.
-struct Ranges {
-  int64_t rows;
-  int64_t length;
-  int64_t ranges;
+template <typename Number, Combiner kCombiner>
+struct Monoid {
+  using Sum = Number;
+  using Limits = std::numeric_limits<Sum>;
 
-  int64_t count() const { return rows * ranges; }
-  int64_t start(int64_t index) const {
-    if (ranges == 1) return index * length;
-    return index / ranges * length + index % ranges * (length / ranges);
+  static constexpr Sum identity() {
+    if (kCombiner == Combiner::Add) return static_cast<Sum>(-0.0);
+    if (kCombiner == Combiner::Mul) return 1;
+    if (kCombiner == Combiner::Min)
+      return Limits::has_infinity ? Limits::infinity() : Limits::max();
+    return Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+  }
+
+  static Sum combine(Sum total, Sum term) {
+    if (kCombiner == Combiner::Add) return total + term;
+    if (kCombiner == Combiner::Mul) return total * term;
+    if (term != term) [[unlikely]]  // NOLINT(misc-redundant-expression): a NaN
+      return term;
+    return kCombiner == Combiner::Min ? std::min(total, term) : std::max(total, term);
   }
 };
 
-template <typename Sum, typename Combine>
-constexpr auto kIdentity = static_cast<Sum>(std::is_same_v<Combine, std::plus<>> ? -0.0 : 1.0);
+// Each row is cut into `ranges` of about the same length. A chain is one column of a range.
+struct Ranges {
+  int64_t rows;
+  int64_t length;
+  int64_t columns;
+  int64_t ranges;
 
-// Combines each of N ranges from `first` into its entry of `totals`, and calls visit(place, total)
-// along the way. Whole rows have no totals.
-template <int N, typename Sum, typename Term, typename Combine, typename Visit>
-void walk(const Ranges& all, int64_t first, const Term* terms, Sum* totals, Visit visit) {
-  std::array<int64_t, N> starts{};
-  std::array<Sum, N> sums{};
-  for (int chain = 0; chain < N; ++chain) {
-    starts[chain] = all.start(first + chain);
-    sums[chain] = all.ranges == 1 ? kIdentity<Sum, Combine> : totals[first + chain];
+  int64_t count() const { return rows * ranges; }
+  int64_t start(int64_t range) const {
+    if (ranges == 1) return range * length * columns;
+    return (range / ranges * length + range % ranges * (length / ranges)) * columns;
   }
-  const auto step = [&](Sum& sum, int64_t place) {
-    sum = Combine()(sum, static_cast<Sum>(terms[place]));
-    visit(place, sum);
-  };
-  const int64_t shortest = all.ranges == 1 ? all.length : all.length / all.ranges;
-  for (int64_t at = 0; at < shortest; ++at) {
+};
+
+// Walks N chains side by side for `steps` terms, and calls visit(place, total) along the way.
+template <int N, typename Op, typename Term, typename Visit>
+void walk(const Term* terms, int64_t first, int64_t spacing, int64_t stride, int64_t steps,
+          typename Op::Sum* totals, Visit visit) {
+  std::array<typename Op::Sum, N> sums{};
 #pragma GCC unroll 4
-    for (int chain = 0; chain < N; ++chain) step(sums[chain], starts[chain] + at);
+  for (int chain = 0; chain < N; ++chain) sums[chain] = totals ? totals[chain] : Op::identity();
+  for (int64_t at = first; at < first + steps * stride; at += stride) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < N; ++chain) {
+      const int64_t place = at + chain * spacing;
+      sums[chain] = Op::combine(sums[chain], static_cast<typename Op::Sum>(terms[place]));
+      visit(place, sums[chain]);
+    }
   }
 #pragma GCC unroll 4
-  for (int chain = 0; chain < N; ++chain) {
-    const int64_t end = all.start(first + chain + 1);
-    for (int64_t place = starts[chain] + shortest; place < end; ++place) step(sums[chain], place);
-    if (all.ranges > 1) totals[first + chain] = sums[chain];
+  for (int chain = 0; chain < N && totals; ++chain) totals[chain] = sums[chain];
+}
+
+// The same for any number of chains, which start `spacing` apart.
+template <typename Op, typename Term, typename Visit>
+void walk_each(int64_t chains, const Term* terms, int64_t first, int64_t spacing, int64_t stride,
+               int64_t steps, typename Op::Sum* totals, Visit visit) {
+  for (; chains >= kChains; chains -= kChains, first += kChains * spacing) {
+    walk<kChains, Op>(terms, first, spacing, stride, steps, totals, visit);
+    if (totals) totals += kChains;
+  }
+  if (chains == 3) walk<3, Op>(terms, first, spacing, stride, steps, totals, visit);
+  if (chains == 2) walk<2, Op>(terms, first, spacing, stride, steps, totals, visit);
+  if (chains == 1) walk<1, Op>(terms, first, spacing, stride, steps, totals, visit);
+}
+
+// Combines each chain of these ranges into its entry of `totals`. Whole rows have no totals.
+template <typename Op, typename Term, typename Visit>
+void walk_ranges(const Ranges& all, int64_t range, int64_t end, const Term* terms,
+                 typename Op::Sum* totals, Visit visit) {
+  while (range < end) {
+    const int64_t first = all.start(range);
+    const int64_t steps = (all.start(range + 1) - first) / all.columns;
+    auto* const own = totals ? totals + range * all.columns : nullptr;
+    if (all.columns > 1) {
+      walk_each<Op>(all.columns, terms, first, 1, all.columns, steps, own, visit);
+      ++range;
+      continue;
+    }
+    // A row's last range may be longer than the others.
+    const int64_t alike =
+        all.ranges == 1 ? end - range
+                        : std::clamp<int64_t>(all.ranges - 1 - range % all.ranges, 1, end - range);
+    walk_each<Op>(alike, terms, first, steps, 1, steps, own, visit);
+    range += alike;
   }
 }
 
-template <typename Combine, typename Sum, typename Term, typename Visit>
-void walk_all(const Ranges& all, const Term* terms, Sum* totals, const ThreadPool& pool,
-              Visit visit) {
+template <typename Op, typename Term, typename Visit>
+void walk_all(const Ranges& all, const Term* terms, typename Op::Sum* totals,
+              const ThreadPool& pool, Visit visit) {
   const int64_t count = all.count();
   const auto threads = static_cast<int>(std::clamp<int64_t>(
-      std::min(count, all.rows * all.length / kMinTermsPerThread), 1, std::max(1, pool.size())));
+      std::min(count, all.start(count) / kMinTermsPerThread), 1, std::max(1, pool.size())));
   const auto work = [&](int thread) {
-    int64_t next = count * thread / threads;
-    const int64_t end = count * (thread + 1) / threads;
-    for (; next + kChains <= end; next += kChains)
-      walk<kChains, Sum, Term, Combine>(all, next, terms, totals, visit);
-    for (; next < end; ++next) walk<1, Sum, Term, Combine>(all, next, terms, totals, visit);
+    walk_ranges<Op>(all, count * thread / threads, count * (thread + 1) / threads, terms, totals,
+                    visit);
   };
   threads == 1 ? work(0) : pool.run(threads, work);
 }
 
-template <typename Term, typename Sum, typename Combine>
-void scan_as(const RowScan& scan, const Term* terms, Term* results, const ThreadPool& pool) {
-  constexpr bool kAdds = std::is_same_v<Combine, std::plus<>>;
-  const Sum identity = kIdentity<Sum, Combine>;
+template <typename Term, typename Sum, Combiner kCombiner>
+void scan_as(const RowScan& scan, const void* terms, void* results, const ThreadPool& pool) {
+  using Op = Monoid<Sum, kCombiner>;
   // In another order, other floats could overflow, or round in a way that shows.
-  constexpr bool kMayReorder = std::is_integral_v<Sum> || (kAdds && sizeof(Sum) > sizeof(Term));
-  const bool splits = kMayReorder && scan.rows < kEnoughRows;
-  const Ranges all{scan.rows, scan.length, splits ? divide_up(scan.length, kRangeLength) : 1};
+  constexpr bool kMayReorder =
+      std::is_integral_v<Sum> || (kCombiner == Combiner::Add && sizeof(Sum) > sizeof(Term));
+  // A max is the same in any order, and too quick for two threads to repay a second pass.
+  constexpr bool kCompares = kCombiner == Combiner::Min || kCombiner == Combiner::Max;
+  const bool splits = (kCompares ? pool.size() > 2 : kMayReorder) && scan.rows < kEnoughRows;
+  const Ranges all{scan.rows, scan.length, scan.columns,
+                   splits ? divide_up(scan.length, kRangeLength) : 1};
+  const auto* const from = static_cast<const Term*>(terms);
 
-  std::vector<Sum> totals(all.ranges > 1 ? all.count() : 0, identity);
+  std::vector<Sum> totals(all.ranges > 1 ? all.count() * all.columns : 0, Op::identity());
   if (all.ranges > 1) {
-    walk_all<Combine>(all, terms, totals.data(), pool, [](int64_t /*place*/, Sum /*total*/) {});
-    for (auto row = totals.begin(); row != totals.end(); row += all.ranges)
-      std::exclusive_scan(row, row + all.ranges, row, identity, Combine());
+    walk_all<Op>(all, from, totals.data(), pool, [](int64_t /*place*/, Sum /*total*/) {});
+    std::vector<Sum> before;
+    for (int64_t range = 0; range < all.count(); ++range) {
+      if (range % all.ranges == 0) before.assign(all.columns, Op::identity());
+      for (Sum* own = &totals[range * all.columns]; Sum & total : before) {
+        total = Op::combine(total, std::exchange(*own++, total));
+      }
+    }
   }
-  walk_all<Combine>(all, terms, totals.data(), pool, [results](int64_t place, Sum total) {
-    results[place] = static_cast<Term>(total);
-  });
+  walk_all<Op>(all, from, totals.empty() ? nullptr : totals.data(), pool,
+               [to = static_cast<Term*>(results)](int64_t place, Sum total) {
+                 to[place] = static_cast<Term>(total);
+               });
 }
 
-template <typename Term, typename Sum>
+// Integers are compared as signed, and wrap around as unsigned.
+template <typename Term, typename Sum, typename Compared = Term>
 void scan_with(const RowScan& scan, const void* terms, void* results, const ThreadPool& pool) {
-  const auto run = scan.combiner == Combiner::Add ? scan_as<Term, Sum, std::plus<>>
-                                                  : scan_as<Term, Sum, std::multiplies<>>;
-  run(scan, static_cast<const Term*>(terms), static_cast<Term*>(results), pool);
+  using enum Combiner;
+  const auto run = scan.combiner == Add   ? scan_as<Term, Sum, Add>
+                   : scan.combiner == Mul ? scan_as<Term, Sum, Mul>
+                   : scan.combiner == Min ? scan_as<Compared, Compared, Min>
+                                          : scan_as<Compared, Compared, Max>;
+  run(scan, terms, results, pool);
 }
 
 }  // namespace
 
 void scan_rows(const RowScan& scan, const void* terms, void* results, const ThreadPool& pool) {
-  if (scan.dtype == DType::I64) return scan_with<uint64_t, uint64_t>(scan, terms, results, pool);
+  if (scan.dtype == DType::I64)
+    return scan_with<uint64_t, uint64_t, int64_t>(scan, terms, results, pool);
   if (scan.dtype == DType::F64) return scan_with<double, double>(scan, terms, results, pool);
   if (scan.is_widened) return scan_with<float, double>(scan, terms, results, pool);
   scan_with<float, float>(scan, terms, results, pool);

@@ -1,5 +1,5 @@
-// Cumulative sums and products along rows. Each element waits for the one before it, so this runs
-// several rows side by side, which a nest's vectors could do only by gathering.
+// Cumulative sums, products, max and min along rows. Each element waits for the one before it, so
+// this runs several rows side by side, which a nest's vectors could do only by gathering.
 #pragma once
 
 #include "cpu/ir/program.h"

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <span>
 
+#include "cpu/runtime/quicksort.h"
 #include "support/allocator.h"
 #include "support/rounding.h"
 
@@ -15,6 +16,7 @@ namespace {
 constexpr int64_t kMinKeysPerThread = 4096;
 constexpr size_t kMinRadixKeys = 96;        // fewer do not repay clearing the counts
 constexpr size_t kMinWideDigitKeys = 2048;  // likewise, for the widest digits
+constexpr size_t kMaxUntiedKeys = 8192;     // more floats than this usually have a tie
 
 constexpr int kMaxDigitBits = 11;  // their counts, and a line of each bucket, stay in cache
 
@@ -22,11 +24,7 @@ template <typename Key, typename Position>
 struct Entry {
   Key key;
   Position position;
-
-  auto operator<=>(const Entry&) const = default;
 };
-
-constexpr auto kHasLessKey = [](const auto& a, const auto& b) { return a.key < b.key; };
 
 // Least significant digit first, over only the bits in which the keys differ. Returns whichever of
 // the two arrays holds the result.
@@ -78,36 +76,67 @@ void select_few(std::span<const Key> keys, std::span<Item> items, size_t count) 
   std::sort_heap(items.begin(), items.begin() + count, kHasLessKey);
 }
 
+// One thread's rows. Both of its arrays have an item for each key of a row.
 template <typename Item>
-void select_many(std::span<Item> items, int64_t count, SortOrder order) {
-  const auto end = items.begin() + count;
-  std::nth_element(items.begin(), end - 1, items.end(), kHasLessKey);
-  if (order == SortOrder::TopSorted) std::sort(items.begin(), end - 1, kHasLessKey);
-}
+class RowSorter {
+ public:
+  RowSorter(std::span<Item> items, std::span<Item> spare) : items_(items), spare_(spare) {}
 
-// `items` are in the order of their positions, and `spare` has the same size. Ties waste an
-// unstable radix sort, and once one row `has_ties` the next ones are expected to.
-template <typename Item>
-std::span<Item> sort_whole(std::span<Item> items, std::span<Item> spare, SortOrder order,
-                           bool& has_ties) {
-  if (items.size() >= kMinRadixKeys && !has_ties) {
-    const std::span<Item> sorted = radix_sort(items, spare);
-    if (order == SortOrder::Stable ||
-        std::ranges::adjacent_find(sorted, {}, &Item::key) == sorted.end()) {
-      return sorted;
+  template <typename Key>
+  std::span<Item> first_of(std::span<const Key> keys, size_t count, SortOrder order) {
+    const bool selects = order == SortOrder::TopSorted || order == SortOrder::TopUnsorted;
+    // Ties fall as they do in PyTorch because it picks among the same algorithms by this rule.
+    if (selects && count * 64 <= keys.size()) {
+      select_few(keys, items_, count);
+      return items_.first(count);
     }
-    has_ties = true;
-    if (sorted.data() == items.data()) items = spare;
-    for (const Item& item : sorted) items[item.position] = item;
+    fill(keys);
+    if (selects) {
+      Quick::select(items_, count - 1);
+      if (order == SortOrder::TopSorted) Quick::sort(items_.first(count - 1));
+      return items_.first(count);
+    }
+    if (order == SortOrder::Stable) return sorted_stably().first(count);
+    // A radix sort is wasted on a row with ties, and after one the next rows are expected to.
+    if (keys.size() >= kMinRadixKeys && keys.size() <= kMaxUntiedKeys && !has_ties_) {
+      const std::span<Item> sorted = radix_sort(items_, spare_);
+      has_ties_ = has_ties(sorted);
+      if (!has_ties_) return sorted.first(count);
+      fill(keys);
+    }
+    Quick::sort(items_);
+    has_ties_ = has_ties_ && has_ties(items_);
+    return items_.first(count);
   }
-  if (order == SortOrder::Stable) {
-    std::sort(items.begin(), items.end());
-  } else {
-    std::sort(items.begin(), items.end(), kHasLessKey);  // as PyTorch does, for the same ties
-    has_ties = std::ranges::adjacent_find(items, {}, &Item::key) != items.end();
+
+ private:
+  using Position = decltype(Item::position);
+  using Quick = Quicksort<Item>;
+
+  static bool has_ties(std::span<Item> sorted) {
+    return std::ranges::adjacent_find(sorted, {}, &Item::key) != sorted.end();
   }
-  return items;
-}
+
+  void fill(auto keys) {
+    for (size_t at = 0; at < keys.size(); ++at) items_[at] = {keys[at], static_cast<Position>(at)};
+  }
+
+  std::span<Item> sorted_stably() {
+    if (items_.size() >= kMinRadixKeys) return radix_sort(items_, spare_);
+    Quick::sort(items_);
+    for (auto run = items_.begin(); items_.size() > Quick::kMaxStable && run != items_.end();) {
+      const auto end = std::ranges::find_if(run, items_.end(),
+                                            [&](const Item& item) { return item.key != run->key; });
+      if (end - run > 1) std::ranges::sort(run, end, {}, &Item::position);
+      run = end;
+    }
+    return items_;
+  }
+
+  std::span<Item> items_;
+  std::span<Item> spare_;
+  bool has_ties_ = false;
+};
 
 template <typename Key, typename Position>
 void sort_all(const RowSort& sort, const Key* keys, int64_t* positions, const ThreadPool& pool) {
@@ -116,27 +145,14 @@ void sort_all(const RowSort& sort, const Key* keys, int64_t* positions, const Th
   const int64_t length = sort.keys.shape[1];
   const auto threads = static_cast<int>(
       std::clamp<int64_t>(std::min(rows, rows * length / kMinKeysPerThread), 1, pool.size()));
-  const HostMemory memory = allocate(2 * length * threads * int64_t{sizeof(Item)});
-  const bool selects = sort.order == SortOrder::TopSorted || sort.order == SortOrder::TopUnsorted;
-  // Ties fall as they do in PyTorch because it picks among the same algorithms by this rule.
-  const bool selects_few = selects && sort.count * 64 <= length;
+  const HostMemory items = allocate(2 * length * threads * int64_t{sizeof(Item)});
   const auto work = [&](int thread) {
-    Item* const own = static_cast<Item*>(memory.get()) + 2 * length * thread;
-    bool has_ties = false;
+    Item* const own = static_cast<Item*>(items.get()) + 2 * length * thread;
+    RowSorter<Item> sorter({own, own + length}, {own + length, own + 2 * length});
     for (int64_t row = rows * thread / threads; row < rows * (thread + 1) / threads; ++row) {
-      std::span<Item> items(own, length);
       const std::span<const Key> row_keys(keys + row * length, length);
-      for (int64_t at = 0; at < length && !selects_few; ++at)
-        items[at] = {row_keys[at], static_cast<Position>(at)};
-      if (selects_few) {
-        select_few(row_keys, items, sort.count);
-      } else if (selects) {
-        select_many(items, sort.count, sort.order);
-      } else {
-        items = sort_whole(items, std::span<Item>(own + length, length), sort.order, has_ties);
-      }
-      std::ranges::transform(items.first(sort.count), positions + row * sort.count,
-                             &Item::position);
+      std::ranges::transform(sorter.first_of(row_keys, sort.count, sort.order),
+                             positions + row * sort.count, &Item::position);
     }
   };
   threads == 1 ? work(0) : pool.run(threads, work);

@@ -62,6 +62,19 @@ Value arg_extreme(Value input, Combiner combiner, int64_t dim, bool keep_dims) {
   return convert(reduce(positions, Combiner::Min, {dim}, keep_dims), DType::I64);
 }
 
+// The max or the min so far, and the last index that holds it or a NaN.
+std::array<Value, 2> running_extreme(Value input, Combiner combiner, int64_t dim) {
+  dim = wrap_dim(dim, input.rank());
+  const Value widened = Math(Any, {input})(input);
+  if (input.rank() == 0) return {input, constant(input.graph(), DType::I64, 0)};
+  const Value x = is_float(input.dtype()) ? widened : convert(widened, DType::I64);
+  const Value extremes = scan(x, combiner, dim);
+  Value found = equal(x, extremes);
+  if (is_float(x.dtype())) found = found | is_nan(x);
+  return {convert(extremes, input.dtype()),
+          scan(where(found, iota(x.graph(), x.shape(), dim), 0), Combiner::Max, dim)};
+}
+
 void lower_extremes(const std::string& name, Combiner combiner) {
   lower(name, [=](Call& call, Value x) { return extreme(call, x, combiner, {}, false); });
   lower("a" + name, [=](Call& call, Value x, const Dims& dims, bool keep_dims) {
@@ -70,6 +83,10 @@ void lower_extremes(const std::string& name, Combiner combiner) {
   lower(name + ".dim", [=](Call& call, Value x, int64_t dim, bool keep_dims) {
     return std::array{extreme(call, x, combiner, Dims{dim}, keep_dims),
                       arg_extreme(x, combiner, dim, keep_dims)};
+  });
+  lower("cum" + name, [=](Call& call, Value x, int64_t dim) {
+    decline_unless_out_is(call, x.dtype());
+    return running_extreme(x, combiner, dim);
   });
   lower("arg" + name, [=](Value x, std::optional<int64_t> dim, bool keep_dims) {
     decline_unless(x.dtype() != DType::Bool);

@@ -1,6 +1,8 @@
-// Sorting, top-k, set membership and histograms.
+// Sorting, top-k, medians, binary search, set membership and histograms.
 #include <cmath>
 #include <limits>
+
+#include "lowerings/arithmetic.h"
 #include "lowerings/promotion.h"
 #include "lowerings/shapes.h"
 
@@ -37,6 +39,58 @@ std::array<Value, 2> first_in_order(Value input, int64_t dim, int64_t count, boo
   return results;
 }
 
+// The lower median, or a NaN if there is one. Its index is where a stable sort would take it from.
+std::array<Value, 2> median_along(Value input, int64_t dim, bool keep_dims) {
+  decline_if_empty(input.shape());
+  const Math math(Domain::Numbers, {input});
+  const Value x = math(input);
+  dim = wrap_dim(dim, x.rank());
+  if (x.rank() == 0) return {input, constant(x.graph(), DType::I64, 0)};
+  const int64_t before = (x.size(dim) - 1) / 2;
+  constexpr int64_t kShortRow = 16;  // which is quicker to sort than to partition
+  const SortOrder order = x.size(dim) <= kShortRow ? SortOrder::Stable : SortOrder::TopUnsorted;
+  const Value upper = first_in_order(x, dim, x.size(dim) - before, true, order)[0];
+  const Value median = reduce(upper, Combiner::Min, {dim}, true);
+  Value is_tied = equal(x, median);
+  Value earlier_ties = before - sum(convert(x < median, DType::I64), {dim}, true);
+  if (is_float(x.dtype())) {
+    is_tied = is_tied | is_nan(x);
+    earlier_ties = where(is_nan(median), 0, earlier_ties);
+  }
+  const Value ties_so_far = scan(convert(is_tied, DType::I64), Combiner::Add, dim);
+  const Value index = sum(convert(ties_so_far <= earlier_ties, DType::I64), {dim}, keep_dims);
+  return {reshape(math.result(median), index.shape()), index};
+}
+
+// Eager's own steps, so that the result is the same even if a row has NaNs or is not sorted.
+Value binary_search(Call& call, Value sorted, Value values, bool gives_int32, bool is_right) {
+  decline_unless(sorted.rank() == 1 ||
+                 (sorted.rank() > 1 && DimsRef(sorted.shape()).drop_back() ==
+                                           DimsRef(at_least_1d(values).shape()).drop_back()));
+  decline_unless(sorted.dtype() == values.dtype(), "its operands have different element types");
+  const int64_t length = sorted.shape().back();
+  decline_unless(length < std::numeric_limits<int32_t>::max() / 2, "its rows are too long");
+  const DType dtype = gives_int32 ? DType::I32 : DType::I64;
+  decline_unless_out_is(call, dtype);
+  const Math math(Domain::Numbers, {sorted, values});
+  if (sorted.elements() == 0 || values.elements() == 0)
+    return full(values.graph(), {dtype, values.shape()}, 0);
+  const int64_t rows = sorted.elements() / length;
+  const Value table = reshape(math(sorted), {rows, length});
+  const Value x = reshape(math(values), {rows, values.elements() / rows});
+  const Value row = iota(x.graph(), x.shape(), 0);
+  Value start = full(x.graph(), {DType::I32, x.shape()}, 0);
+  Value end = full_like(start, length);
+  for (int64_t left = length; left > 0; left /= 2) {
+    const Value middle = shift_right(start + end, 1);
+    const Value probe = gather(table, {row, minimum(middle, length - 1)});
+    const Value is_before = (is_right ? probe > x : probe >= x) | (start >= end);
+    start = where(is_before, start, middle + 1);
+    end = where(is_before, middle, end);
+  }
+  return reshape(convert(start, dtype), values.shape());
+}
+
 const Registrar sorting([] {
   lower("sort.stable",
         [](Call& call, Value x, std::optional<bool> is_stable, int64_t dim, bool is_descending) {
@@ -48,6 +102,23 @@ const Registrar sorting([] {
           return first_in_order(
               x, dim, at_least_1d(x).size(dim), is_descending,
               is_stable.value_or(false) || is_by_radix ? SortOrder::Stable : SortOrder::Unstable);
+        });
+  lower("median.dim", [](Call& call, Value x, int64_t dim, bool keep_dims) {
+    decline_unless_out_is(call, x.dtype());
+    return median_along(x, dim, keep_dims);
+  });
+  lower("median", [](Value x) { return median_along(flattened(x), 0, false)[0]; });
+  lower("searchsorted.Tensor",
+        [](Call& call, Value sorted, Value values, bool gives_int32, bool is_right,
+           std::optional<std::string_view> side, Value sorter) {
+          decline_unless(!sorter, "it is given a sorter");
+          decline_unless(!side || side == "right" || (side == "left" && !is_right));
+          return binary_search(call, sorted, values, gives_int32, is_right || side == "right");
+        });
+  lower("bucketize.Tensor",
+        [](Call& call, Value values, Value boundaries, bool gives_int32, bool is_right) {
+          decline_unless(boundaries.rank() == 1);
+          return binary_search(call, boundaries, values, gives_int32, is_right);
         });
   lower("isin.Tensor_Tensor", [](Call& call, const Tensor& x, const Tensor& set,
                                  Unused /*assume_unique*/, bool inverts) {

@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numbers>
 #include <random>
 
 #include "cpu/jit/jit.h"
@@ -186,6 +187,26 @@ void expect_accurate(DType dtype) {
 
 TEST(Arithmetic, F32FunctionsAgreeWithLibm) { expect_accurate<float>(DType::F32); }
 TEST(Arithmetic, F64FunctionsAgreeWithLibm) { expect_accurate<double>(DType::F64); }
+
+TEST(Arithmetic, F64AnglesOfEverySizeAreReducedAccurately) {
+  std::mt19937_64 random(0);
+  std::vector<double> angles = {0x1.6ac5b262ca1ffp+849};  // the nearest to a multiple of pi / 2
+  for (int index = 0; index < 60000; ++index) {
+    const int exponent = 20 + index % (index % 2 == 0 ? 40 : 1001);
+    const double size = std::ldexp(std::uniform_real_distribution(-2.0, 2.0)(random), exponent);
+    const long double near_a_zero = std::round(size) * std::numbers::pi_v<long double> / 2;
+    angles.push_back(index % 3 == 0 ? static_cast<double>(near_a_zero) : size);
+  }
+  for (const auto& [op, exact, ulps] : kFloatFunctions) {
+    if (op != Op::Sin && op != Op::Cos && op != Op::Tan) continue;
+    const auto results =
+        evaluate<double, double>(Target::host(), op, DType::F64, DType::F64, angles);
+    std::pair<double, double> worst;
+    for (size_t at = 0; at < angles.size(); ++at)
+      worst = std::max(worst, {ulps_apart(results[at], exact(angles[at], 0)), angles[at]});
+    EXPECT_LE(worst.first, ulps) << info(op).name << "(" << worst.second << ")";
+  }
+}
 
 TEST(Arithmetic, ErfAndTanhSaturateAtExactlyOne) {
   for (const Target& target : runnable_targets()) {
