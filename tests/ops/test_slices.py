@@ -80,3 +80,16 @@ def test_gradients_of_many_slices_keep_even_the_signs_of_zeros(order, dense_firs
         return grad, grad.signbit()
 
     assert_as_eager(program)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8, torch.bool]
+)
+@pytest.mark.parametrize("length", [31, 64, 1000])
+def test_reversed_and_interleaved_rows(dtype, length):
+    def program(device):
+        x = torch.randint(2 if dtype == torch.bool else 100, (3, 12 * length)).to(device, dtype)
+        steps = [x[:, step - 1 :: step] + x[:, ::step] for step in (2, 3, 4)]
+        return *steps, x[:, :length].flip(1), x.flip(0, 1).sum(1), x[:, 1::2].sum(0)
+
+    assert_as_eager(program, rtol=0, atol=0)

@@ -351,6 +351,15 @@ Value* Evaluator::read(Scope& scope, const Expr& expr, Cell cell, llvm::Type* el
     }
     return runs.size() == 1 ? runs[0] : llvm::concatenateVectors(builder_, runs);
   }
+  if (const int64_t step = moves_with_lanes ? own.strides[vector_axis_] : 0;
+      is_shuffled_stride(step) && indirect == nullptr && scope.live == nullptr && own.fields == 1 &&
+      own.panel_axis == kNone) {
+    const int lowest = step < 0 ? first + scope.lanes - 1 : first;
+    Value* all = read_at(column_address(address, access, number(lowest)),
+                         static_cast<int>(std::abs(step)) * scope.lanes);
+    if (step < 0) return builder_.CreateVectorReverse(all);
+    return builder_.CreateShuffleVector(all, llvm::createStrideMask(0, step, scope.lanes));
+  }
   if (own.table_size > 0 && !moves_with_lanes && can_look_up(target_, element, scope.lanes)) {
     const Lanes table(builder_, target_, read_at(address, kMaxTableSize));
     return look_up(table, own.table_size, table.with(indirect)).value();

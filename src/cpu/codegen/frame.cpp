@@ -12,6 +12,8 @@ bool is_fixed_stride(const Nest& nest, const Access& access, int axis) {
     return (unrolled & only(axis)) ||
            (stride == access.panel_width * access.fields && axis != access.panel_axis);
   }
+  if (nest.axes[axis].loop == Loop::Vector && !access.is_write && is_shuffled_stride(stride))
+    return true;
   // Steps within the unrolled axes, and over them, become displacements.
   return stride > 0 && stride <= nest.points(unrolled);
 }
@@ -47,7 +49,7 @@ std::string code_key(const Nest& nest) {
     bytes(access.dtype, access.array == kNone, is_fixed_address(nest, access), access.panel_axis,
           access.panel_width, access.fields, access.table_size, access.is_transposed);
     for (int axis = 0; axis < nest.rank(); ++axis) {
-      shorts(is_fixed_stride(nest, access, axis) ? access.strides[axis] : -1);
+      shorts(is_fixed_stride(nest, access, axis) ? access.strides[axis] : INT16_MIN);
     }
   }
   for (const Expr& expr : nest.exprs) {

@@ -208,6 +208,11 @@ struct Nest {
   void prune();  // drops what no store needs
 };
 
+// Whether lanes this many elements apart are loaded as whole vectors, and then shuffled.
+constexpr bool is_shuffled_stride(int64_t stride) {
+  return stride == -1 || (stride >= 2 && stride <= 4);
+}
+
 // The axis along which the access is contiguous, or kNone.
 int unit_axis(const Access& access);
 

@@ -96,6 +96,8 @@ double CostModel::load(const Expr& expr, int axis) const {
     if (!program_.arrays[access.array].is_constant()) return 1 + copy / static_cast<double>(reuse);
     return program_.may_prepack ? 1 : 1 + costs_.cold_pack / static_cast<double>(reuse);
   }
+  if (reductions == 0 && !transposes && is_shuffled_stride(access.strides[axis]))
+    return costs_.shuffled_load * static_cast<double>(std::abs(access.strides[axis]));
   return reductions == 0 && transposes && nest_.axes_with(Role::Serial) == 0
              ? copy
              : lane_by_lane(access, axis);

@@ -18,6 +18,7 @@ struct Tuning {
     double horizontal_reduction = 12;     // shuffles and adds from several vectors to one scalar
     double partial_store = 16;            // a masked or lane-by-lane store of a row's last vector
     double transposed_load = 4;           // a vector's share of an in-register transpose
+    double shuffled_load = 2;             // each vector that a reversal or a short stride spans
     double cold_pack = 12;                // a vector of weights, packed while waiting for memory
     double scalar_lane = 2;               // loading and inserting one lane
     double far_lane_factor = 3;           // when each lane also misses in a cache line of its own

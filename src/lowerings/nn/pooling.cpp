@@ -321,8 +321,8 @@ const Registrar patches([] {
                                          product(windows.each(&WindowAxis::count))}));
   });
 
-  lower("col2im", [](Value x, DimsRef size, DimsRef kernel, DimsRef dilation, DimsRef padding,
-                     DimsRef stride) {
+  lower("col2im", [](Call& call, Value x, DimsRef size, DimsRef kernel, DimsRef dilation,
+                     DimsRef padding, DimsRef stride) {
     const Math math(Domain::Floats, {x});
     decline_if_empty(x.shape());
     decline_unless(x.rank() == 2 || x.rank() == 3);
@@ -331,6 +331,9 @@ const Registrar patches([] {
     const Windows windows(size, 2, kernel, stride, padding, dilation, false);
     const Dims counts = windows.each(&WindowAxis::count);
     decline_unless(x.shape().back() == product(counts));
+    // It adds each patch in place, and has no borders to copy.
+    call.prefer_cpu_kernel_if(kernel[0] > stride[0] && kernel[1] > stride[1] &&
+                              !is_half(x.dtype()));
     const Dims planes =
         concat_dims(DimsRef(x.shape()).drop_back(2), {x.size(x.rank() - 2) / product(kernel)});
     return math.result(
