@@ -156,3 +156,16 @@ def test_calls_that_run_at_once_write_to_views_and_resize_their_outputs():
     quickmatch.metrics.clear()
     assert_as_eager(program)
     assert count("SmallCallsRunAtOnce") > 2 * 148  # more than two of the three calls could give
+
+
+def test_a_list_that_keeps_growing_is_stacked_at_once():
+    def program(device):
+        x, losses, means = torch.randn(19).to(device), [], []
+        for step in range(100):
+            losses.append((x * step).sum())
+            means.append(torch.stack(losses).mean().cpu())
+        return means
+
+    quickmatch.metrics.clear()
+    assert_as_eager(program)
+    assert count("UncachedCompile") < 50

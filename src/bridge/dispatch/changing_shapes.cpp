@@ -17,7 +17,8 @@ uint64_t mix(uint64_t hash, int64_t word) {
   return (hash ^ hash >> 29 ^ word) * 0x9e3779b97f4a7c15;
 }
 
-// The sizes that one operand of an operator has had, while the rest of its shape stayed the same.
+// The sizes that one operand of an operator has had, while the rest of its shape stayed the same,
+// or the lengths that a list has had.
 // The calls of a step see the same sizes, so they all reach the same verdict in the same step.
 class SizeHistory {
  public:
@@ -53,25 +54,43 @@ class SizeHistory {
   int novelty_ = 0;
 };
 
-// Dimensions of equal size vary together, as those of attention's scores do.
-bool has_changing_size(uint64_t operand, const at::Tensor& tensor) {
+bool keeps_changing(uint64_t key, int64_t size) {
   thread_local LruCache<uint64_t, SizeHistory> histories({.entries = 1024});
-  const at::IntArrayRef sizes = tensor.sizes();
-  for (const int64_t& varied : sizes) {
-    if (std::ranges::find(sizes, varied) != &varied) continue;
-    uint64_t key = mix(operand, static_cast<int64_t>(tensor.scalar_type()));
-    for (const int64_t size : sizes) key = mix(key, size == varied ? -1 : size);
-    SizeHistory* const known = histories.find(key);
-    if ((known != nullptr ? *known : histories.insert(key, {})).keeps_changing_with(varied))
-      return true;
+  SizeHistory* const known = histories.find(key);
+  return (known != nullptr ? *known : histories.insert(key, {})).keeps_changing_with(size);
+}
+
+// Dimensions of equal size vary together, as those of attention's scores do.
+uint64_t key_without(uint64_t operand, const at::Tensor& tensor, int64_t varied) {
+  uint64_t key = mix(operand, static_cast<int64_t>(tensor.scalar_type()));
+  for (const int64_t size : tensor.sizes()) key = mix(key, size == varied ? -1 : size);
+  return key;
+}
+
+uint64_t key_of(const Arguments& arguments, Place place) {
+  return mix(mix(0, arguments.op.id), place.argument);
+}
+
+// Of a list, only the first tensor is looked at.
+bool has_changing_size(const Arguments& arguments) {
+  for (const auto& [tensor, place] : arguments.tensors) {
+    if (place.element > 0) continue;
+    const at::IntArrayRef sizes = tensor->sizes();
+    for (const int64_t& varied : sizes) {
+      if (std::ranges::find(sizes, varied) == &varied &&
+          keeps_changing(key_without(key_of(arguments, place), *tensor, varied), varied)) {
+        return true;
+      }
+    }
   }
   return false;
 }
 
-bool has_changing_size(const Arguments& arguments) {
+bool has_list_of_changing_length(const Arguments& arguments) {
   return std::ranges::any_of(arguments.tensors, [&](const Arguments::DeviceTensor& each) {
-    return each.place.element <= 0 &&
-           has_changing_size(mix(mix(0, arguments.op.id), each.place.argument), *each.tensor);
+    return each.place.element == 0 &&
+           keeps_changing(key_without(key_of(arguments, each.place), *each.tensor, -1),
+                          std::ssize(arguments.values[each.place.argument].toListRef()));
   });
 }
 
@@ -95,13 +114,14 @@ bool prepare_to_run_at_once(const Arguments& arguments) {
   const Operator& op = arguments.op;
   if (!op.is_aten || op.is_random || op.returns_views || arguments.state.is_deterministic ||
       lazy::mode() != Mode::Compile || runs_on_plugin() || !is_small(arguments) ||
-      !has_changing_size(arguments) ||
       !op.handle().hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
     return false;
   }
-  // A cache of keys grows in every layer, and one compiled segment serves them all.
+  const bool is_list = has_list_of_changing_length(arguments);
+  if (!is_list && !has_changing_size(arguments)) return false;
   const lazy::FlushScope flush_scope({"is small, and its shapes keep changing", op.name});
-  return lazy::flush_if_quick(op.grows_in_place ? 0 : kMaxFlushedBytes) &&
+  // A cache of keys grows in every layer, and one compiled segment serves them all.
+  return lazy::flush_if_quick(op.grows_in_place && !is_list ? 0 : kMaxFlushedBytes) &&
          std::ranges::none_of(arguments.tensors, is_pending);
 }
 

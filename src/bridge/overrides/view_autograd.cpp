@@ -23,6 +23,7 @@
 #include <ATen/ops/view_as_complex_ops.h>
 #include <ATen/ops/view_as_real_ops.h>
 #include <ATen/ops/view_ops.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "bridge/device/kernel_library.h"
@@ -33,6 +34,7 @@ namespace quickmatch::bridge {
 namespace {
 
 using at::Tensor;
+using torch::autograd::CreationMeta;
 using torch::autograd::ViewFunc;
 using torch::autograd::ViewInfo;
 using ViewStep = std::function<Tensor(const Tensor&)>;
@@ -104,12 +106,36 @@ void restore(const Tensor& self, const std::vector<Tensor>& views, Reinterpret r
   for (const Tensor& view : views) restore(self, view, reinterpret);
 }
 
+// Whether autograd would only note the view's base.
+bool needs_no_derivative(c10::DispatchKeySet keys, const Tensor& self) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain(
+      {DispatchKey::XLA, DispatchKey::AutogradXLA, DispatchKey::ADInplaceOrView});
+  const auto* const meta = torch::autograd::impl::get_autograd_meta(self);
+  return keys == kPlain && !self.is_inference() && !c10::InferenceMode::is_enabled() &&
+         !c10::AutogradState::get_tls_state().get_view_replay_enabled() &&
+         (meta == nullptr || (!self.requires_grad() && !self._fw_grad(0).defined()));
+}
+
 template <typename Op, Reinterpret kReinterpret, typename Schema = typename Op::schema>
 struct ViewKernel;
 
 template <typename Op, Reinterpret kReinterpret, typename Result, typename... Rest>
 struct ViewKernel<Op, kReinterpret, Result(const Tensor&, Rest...)> {
   static Result run(c10::DispatchKeySet keys, const Tensor& self, Rest... rest) {
+    // Autograd's kernels would build a function to replay the view, only for us to drop it.
+    if constexpr (kReinterpret == nullptr && std::is_same_v<Result, Tensor>) {
+      if (needs_no_derivative(keys, self)) {
+        const at::AutoDispatchBelowADInplaceOrView below;
+        Tensor view = torch::autograd::as_view(
+            self,
+            Op::redispatch(keys & c10::after_ADInplaceOrView_keyset, self, std::move(rest)...),
+            true, true, nullptr, nullptr,
+            c10::GradMode::is_enabled() ? CreationMeta::DEFAULT : CreationMeta::NO_GRAD_MODE);
+        restore(self, view, nullptr);
+        return view;
+      }
+    }
     static const c10::OperatorHandle op =
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     // The CPU's autograd kernel is the one that we have displaced.
