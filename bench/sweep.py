@@ -2,6 +2,7 @@
 
 OpInfo's samples are tiny, so each is enlarged until it takes eager two milliseconds or has a
 million elements. Every operator runs in a process of its own, with limits on its time and memory.
+One that has a loser runs in two more processes, and each of its cases takes the middle figure.
 """
 
 import argparse
@@ -198,6 +199,20 @@ def in_own_process(op: OpInfo, min_ms: float) -> Iterator[Timing | str]:
         yield f"ended by {signal.Signals(-process.exitcode).name}"
 
 
+def confirmed(op: OpInfo, min_ms: float, below: float) -> list[Timing | str]:
+    """A whole process can be slow on one side, by where its memory or its threads happen to be."""
+    first = list(in_own_process(op, min_ms))
+    if not any(isinstance(each, Timing) and each.gain < below for each in first):
+        return first
+    again = [each for _ in range(2) for each in in_own_process(op, min_ms)]
+
+    def middle(timing: Timing) -> Timing:
+        alike = [each for each in again if isinstance(each, Timing) and each.case == timing.case]
+        return sorted([timing, *alike], key=lambda each: each.gain)[len(alike) // 2]
+
+    return [middle(each) if isinstance(each, Timing) else each for each in first]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"], help="operators, as in `'*sort*'`")
@@ -210,7 +225,7 @@ def main() -> None:
     for op in op_db:
         if not any(fnmatch.fnmatch(op.full_name, each) for each in options.patterns):
             continue
-        for each in in_own_process(op, options.min_ms):
+        for each in confirmed(op, options.min_ms, options.below):
             if isinstance(each, str):
                 print(f"   incomplete  {op.full_name}: {each}", flush=True)
             elif each.eager_ms >= options.min_ms:

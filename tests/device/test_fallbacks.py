@@ -244,3 +244,16 @@ def test_an_item_has_eagers_value_and_python_type(name):
     for number in (0, 1, 101):
         x = torch.tensor(number).to(getattr(torch, name))
         assert repr(x.to("xla").clone().item()) == repr(x.item())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_fallback_that_writes_to_most_of_a_storage_keeps_the_rest(dtype):
+    def program(device):
+        x, results = torch.randn(40, 6, 2, dtype=dtype).to(device), []
+        for start in (1, 1, 3, 7):  # the offset is compiled in at first, and then varies
+            part = x[start : start + 30, :, 1]
+            part.acos_() if dtype.is_complex else part.digamma_()
+            results.append(x.cpu().clone())
+        return results
+
+    assert_as_eager(program, rtol=0, atol=0)

@@ -270,6 +270,17 @@ class Builder {
            fills_storage(call, tensor) && !contents_[slot] && !trace_.slots[slot].buffer;
   }
 
+  // Whether the tensor spans most of a storage that the call writes through it alone. The kernel
+  // then gets all of that storage, and no part has to be written back.
+  bool writes_most_of_storage(const TracedCall& call, int tensor) const {
+    const Footprint& footprint = call.spec->tensors[tensor];
+    const int32_t slot = trace_.refs[call.first_ref + tensor].slot;
+    return footprint.written && !call.spec->loop_body &&
+           2 * footprint.bytes > trace_.slots[slot].bytes &&
+           !std::ranges::binary_search(moving_, call.first_ref + tensor) &&
+           std::ranges::count(trace_.refs_of(call), slot, &TensorRef::slot) == 1;
+  }
+
   // The kernel sees each tensor with its real strides, so it behaves exactly as in eager.
   void call_fallback(const TracedCall& call, Route route) {
     const CallSpec& spec = *call.spec;
@@ -283,6 +294,7 @@ class Builder {
     std::vector<Value> operands;
     std::vector<int> written;
     std::optional<Destination> destination;
+    std::vector<std::pair<size_t, int64_t>> shifts;  // from some operands to their tensors
     for (int tensor = 0; tensor < std::ssize(spec.tensors); ++tensor) {
       const Footprint& footprint = spec.tensors[tensor];
       if (footprint.bytes == 0) continue;
@@ -297,23 +309,30 @@ class Builder {
         continue;
       }
       const auto [contents, offset] = source(call, tensor);
-      const std::optional<MovingWindow> span = moving_window(call, tensor, true);
-      operands.push_back(span ? span->read(in_units_of(contents, footprint))
-                              : byte_range(contents, offset, footprint.bytes));
+      if (writes_most_of_storage(call, tensor)) {
+        if (offset > 0) shifts.emplace_back(operands.size(), offset);
+        operands.push_back(contents);
+      } else {
+        const std::optional<MovingWindow> span = moving_window(call, tensor, true);
+        operands.push_back(span ? span->read(in_units_of(contents, footprint))
+                                : byte_range(contents, offset, footprint.bytes));
+      }
       if (footprint.written) {
         host->results.push_back({operands.back().type(), static_cast<int>(operands.size()) - 1});
       }
     }
     host->run = [spec = call.spec, first = call.first_scalar, position = graph().current_origin,
-                 destination](auto given, auto scalars, auto results) {
+                 destination, shifts](auto given, auto scalars, auto results) {
       std::vector<HostMemory> all;
+      if (destination || !shifts.empty()) all.assign(given.begin(), given.end());
+      for (const auto& [operand, bytes] : shifts)
+        all[operand] = HostMemory(given[operand], static_cast<char*>(given[operand].get()) + bytes);
       if (destination) {
-        all.assign(given.begin(), given.end());
         results[destination->result] = allocate(destination->bytes);
         all.insert(all.begin() + destination->operand, results[destination->result]);
       }
       try {
-        spec->fallback(destination ? all : given, scalars.subspan(first), results);
+        spec->fallback(all.empty() ? given : all, scalars.subspan(first), results);
       } catch (const std::exception&) {
         throw CallFailed(position, std::current_exception());
       }
@@ -322,7 +341,7 @@ class Builder {
     const std::vector<Value> results = quickmatch::call(graph(), std::move(host), operands);
     for (size_t index = 0; index < written.size(); ++index) {
       const int tensor = written[index];
-      if (fills_storage(call, tensor)) {
+      if (fills_storage(call, tensor) || writes_most_of_storage(call, tensor)) {
         contents_of(call, tensor) = results[index];
       } else {
         store(call, tensor, read(results[index], spec.tensors[tensor], 0));
