@@ -33,7 +33,7 @@ from bench.engines import keep_freed_memory
 SIZES = (1 << 11, 1 << 14, 1 << 17, 1 << 20)  # elements
 ENOUGH_SECONDS = 0.002
 SAMPLES = 2  # of each operator, for each dtype and layout
-MAX_TURNS = 6
+MAX_TURNS = 20  # glibc gives both sides fresh pages for about the first seven
 SECONDS_PER_OPERATOR = 40
 MEMORY_LIMIT = 12 << 30
 VARIANTS = [

@@ -11,6 +11,12 @@ std::string_view name_of(DType dtype) {
   return kNames[static_cast<int>(dtype)];
 }
 
+Dims inverse_permutation(DimsRef order) {
+  Dims inverse(order.size());
+  for (int64_t place = 0; place < std::ssize(order); ++place) inverse[order[place]] = place;
+  return inverse;
+}
+
 Dims row_major_strides(DimsRef shape) {
   Dims strides(shape.size());
   int64_t stride = 1;

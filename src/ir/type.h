@@ -56,6 +56,7 @@ inline int64_t product(DimsRef dims) {
 }
 
 Dims row_major_strides(DimsRef shape);
+Dims inverse_permutation(DimsRef order);
 
 struct Type {
   DType dtype = DType::F32;

@@ -92,6 +92,28 @@ def test_a_program_that_is_too_small_to_gain_goes_back_to_eager_until_it_builds_
     assert ours[1].split() == ["False", "True", "True", "False"]
 
 
+def test_a_seeded_run_repeats_itself_across_the_return_to_eager(tmp_path):
+    script = tmp_path / "seeded.py"
+    script.write_text(
+        textwrap.dedent("""
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(1500):
+            loss = (model(torch.randn(8, 4)) - 1).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if step % 100 == 0:
+                print(loss.is_cpu, loss.item())
+        """)
+    )
+    first, second = outcomes(*(start("-m", "quickmatch", script) for _ in range(2)))
+    assert first[0] == second[0]
+    assert first[0].split()[0] == "False" and first[0].split()[-2] == "True", first
+
+
 def test_torchvision_imports_dynamo_only_once_it_asks_it_something(tmp_path):
     (tmp_path / "vision.py").write_text(
         textwrap.dedent("""

@@ -22,7 +22,7 @@ MIN_CYCLES_PER_CALL = 8000  # of kernels, as the compiler estimates them; fewer 
 
 
 def _totals() -> tuple[int, int]:
-    return _C.mode_calls(), _C.counters().get("KernelCycles", 0)
+    return _C.mode_calls(), _C.counter("KernelCycles")
 
 
 def _may_name_a_device() -> bool:

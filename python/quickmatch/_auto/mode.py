@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
+from torch.overrides import _get_current_function_mode_stack as _stack
 
 from quickmatch import _C
 from quickmatch._auto import mixing
@@ -76,12 +77,8 @@ def start() -> None:
     MODE.__enter__()
 
 
-def _stack() -> list[TorchFunctionMode]:
-    return [*map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))]
-
-
 def is_on() -> bool:
-    return torch._C._len_torch_function_stack() > 0 and MODE in _stack()
+    return MODE in _stack()
 
 
 def is_alone() -> bool:
@@ -108,11 +105,6 @@ def ensured() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    is_innermost = _stack()[-1:] == [MODE]
-    if is_innermost:
-        stop()
-    try:
+    is_innermost = torch.overrides._get_current_function_mode() is MODE
+    with torch.overrides._pop_mode_temporarily() if is_innermost else contextlib.nullcontext():
         yield
-    finally:
-        if is_innermost:
-            torch.overrides._push_mode(MODE)

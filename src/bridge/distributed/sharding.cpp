@@ -107,9 +107,7 @@ std::pair<Sharding, Dims> placement_of(const at::Tensor& tensor) {
   if (!array.is_tensor) return placement_of(tensor.clone());
   const auto [stored, bytes] = with_backend(
       [&](Backend& backend) { return as_plugin(backend).placement(*buffer, array.type); });
-  Dims inverse(array.order.size());
-  for (int64_t dim = 0; dim < std::ssize(inverse); ++dim) inverse[array.order[dim]] = dim;
-  return {permuted(stored, inverse), bytes};
+  return {permuted(stored, inverse_permutation(array.order)), bytes};
 }
 
 }  // namespace quickmatch::bridge

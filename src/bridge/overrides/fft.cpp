@@ -15,6 +15,7 @@
 #include "bridge/dispatch/record_call.h"
 #include "bridge/registration.h"
 #include "ir/op.h"
+#include "ir/type.h"
 
 namespace quickmatch::bridge {
 namespace {
@@ -83,9 +84,8 @@ class Signal {
   Tensor finish(int64_t normalization) && {
     const double power = (is_divided_ ? 1 : 0) - static_cast<double>(normalization) / kByLength;
     if (power != 0) parts_ = parts_.mul(std::pow(length_, power));
-    std::vector<int64_t> inverse(order_.size());
-    for (int64_t place = 0; place < std::ssize(order_); ++place) inverse[order_[place]] = place;
-    const Tensor parts = parts_.permute(order_).contiguous().permute(inverse);
+    const Dims inverse = inverse_permutation(order_);
+    const Tensor parts = parts_.permute(order_).contiguous().permute(at::IntArrayRef(inverse));
     return parts.size(-1) == 2 ? at::view_as_complex(parts) : parts.squeeze(-1);
   }
 

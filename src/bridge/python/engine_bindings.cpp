@@ -78,6 +78,7 @@ void bind_engine(py::module_& module) {
   module.def("set_random_state", set_random_state);
   module.def("compute_unread_results", lazy::compute_unread_results);
   module.def("cached_executables", lazy::cached_executables);
+  module.def("counter", [](std::string_view name) { return counter(name).load(); });
   module.def("counters", counters);
   module.def("metrics", metric_data);
   module.def("clear_counters", clear_counters);

@@ -88,19 +88,6 @@ Value convolve_planes(Value x, Value weight, DimsRef output_shape, const ConvSpe
   return reshape(loops.sum_last(rank), output_shape);
 }
 
-// Winograd's transforms are kernels of their own. Among many threads, the barriers after those can
-// take longer than the multiplications that they save.
-bool repays_transforms(DimsRef output_shape, DimsRef weight_shape, const Machine& machine) {
-  constexpr double kKernels = 5;
-  constexpr double kSavedShare = 1 - 16.0 / 36;
-  if (machine.threads < machine.tuning().threads.min_for_two_way_split) return true;
-  const double lanes = machine.target.vector_bytes / static_cast<double>(size_of(DType::F32));
-  const double direct = static_cast<double>(product(output_shape)) *
-                        static_cast<double>(product(weight_shape.drop_front())) /
-                        (lanes * machine.tuning().narrow.multiplies_per_cycle * machine.threads);
-  return kSavedShare * direct > kKernels * machine.barrier_cycles();
-}
-
 }  // namespace
 
 Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Machine& machine,
@@ -114,10 +101,8 @@ Value expand_conv(Value x, Value weight, const ConvSpec& spec, const Machine& ma
   std::tie(x, weight) = factors_for(x, weight, size, machine.target);
   if (suits_planes(weight, shape, spec, machine.target))
     return convolve_planes(x, weight, shape, spec);
-  if (repays_transforms(shape, weight.shape(), machine)) {
-    if (const Value result = winograd_conv(x, weight, spec, guard))
-      return channels_first(result, shape);
-  }
+  if (const Value result = winograd_conv(x, weight, spec, machine, guard))
+    return channels_first(result, shape);
   Dims zero_channels(weight.rank(), 0);
   zero_channels[1] = is_half(x.dtype()) ? spare : 0;
   weight = pad(weight, Dims(weight.rank(), 0), zero_channels, 0);
@@ -144,10 +129,8 @@ Value expand_conv_input_grad(Value grad, Value weight, DimsRef input_shape, cons
   const MatmulSize size{product(input_shape) / input_shape[1], weight.size(1),
                         weight.size(0) / spec.groups};
   std::tie(grad, weight) = factors_for(grad, weight, size, machine.target);
-  if (repays_transforms(grad.shape(), weight.shape(), machine)) {
-    if (const Value result = winograd_input_grad(grad, weight, input_shape, spec, guard))
-      return channels_first(result, input_shape);
-  }
+  if (const Value result = winograd_input_grad(grad, weight, input_shape, spec, machine, guard))
+    return channels_first(result, input_shape);
   const auto rank = static_cast<int>(spec.stride.size());
   std::vector<PhasedDim> dims;
   Dims before(rank, 0);
@@ -208,10 +191,8 @@ Value expand_conv_weight_grad(Value grad, Value x, DimsRef weight_shape, const C
   const MatmulSize size{product(weight_shape.drop_front()), weight_shape[0] / spec.groups,
                         grad.elements() / grad.size(1)};
   std::tie(grad, x) = factors_for(grad, x, size, machine.target);
-  if (repays_transforms(grad.shape(), weight_shape, machine)) {
-    if (const Value result = winograd_weight_grad(grad, x, weight_shape, spec, guard))
-      return result;
-  }
+  if (const Value result = winograd_weight_grad(grad, x, weight_shape, spec, machine, guard))
+    return result;
   constexpr int64_t kFewChannels = 16;
   const auto rank = static_cast<int>(spec.stride.size());
   const Value input = channels_last(x, spec.padding, spec.padding);

@@ -49,13 +49,28 @@ void for_each_part(int64_t batch, int64_t image_bytes, FunctionRef<void(int64_t,
     visit(first, std::min(count, batch - first));
 }
 
-bool suits(Value x, DimsRef weight_shape, const ConvSpec& spec) {
+// The transforms are kernels of their own. Among many threads, the barriers after those can
+// take longer than the multiplications that they save.
+bool repays_transforms(DimsRef output_shape, DimsRef weight_shape, const Machine& machine) {
+  constexpr double kKernels = 5;
+  constexpr double kSavedShare = 1 - 16.0 / 36;
+  if (machine.threads < machine.tuning().threads.min_for_two_way_split) return true;
+  const double lanes = machine.target.vector_bytes / static_cast<double>(size_of(DType::F32));
+  const double direct = static_cast<double>(product(output_shape)) *
+                        static_cast<double>(product(weight_shape.drop_front())) /
+                        (lanes * machine.tuning().narrow.multiplies_per_cycle * machine.threads);
+  return kSavedShare * direct > kKernels * machine.barrier_cycles();
+}
+
+bool suits(Value x, DimsRef output_shape, DimsRef weight_shape, const ConvSpec& spec,
+           const Machine& machine) {
   const Dims ones = {1, 1};
   return x.dtype() == DType::F32 && !x.graph().numerics.convolves_directly && spec.groups == 1 &&
          spec.stride == ones && spec.dilation == ones && weight_shape[2] == 3 &&
          weight_shape[3] == 3 &&
          2 * weight_shape[0] * weight_shape[1] >=
-             kMinChannels * (weight_shape[0] + weight_shape[1]);
+             kMinChannels * (weight_shape[0] + weight_shape[1]) &&
+         repays_transforms(output_shape, weight_shape, machine);
 }
 
 int64_t min_tiles(Value weight) {
@@ -184,17 +199,21 @@ void WinogradGuard::check() {
   graph.current_origin = origin;
 }
 
-Value winograd_conv(Value x, Value weight, const ConvSpec& spec, WinogradGuard& guard) {
-  if (!suits(x, weight.shape(), spec)) return {};
-  const Tiles tiles(spec.output_shape(x.shape(), weight.shape()));
+Value winograd_conv(Value x, Value weight, const ConvSpec& spec, const Machine& machine,
+                    WinogradGuard& guard) {
+  const Dims shape = spec.output_shape(x.shape(), weight.shape());
+  if (!suits(x, shape, weight.shape(), spec, machine)) return {};
+  const Tiles tiles(shape);
   if (!tiles.are_enough(x.size(0), min_tiles(weight))) return {};
   const auto taps = [&] { return stored_row_major(permute(weight, {1, 2, 3, 0})); };
   return guard.watch(convolve(x, weight.size(0), taps, tiles, spec.padding));
 }
 
 Value winograd_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec,
-                          WinogradGuard& guard) {
-  if (!suits(grad, weight.shape(), spec) || std::ranges::max(spec.padding) > 2) return {};
+                          const Machine& machine, WinogradGuard& guard) {
+  if (!suits(grad, grad.shape(), weight.shape(), spec, machine) ||
+      std::ranges::max(spec.padding) > 2)
+    return {};
   const Tiles tiles(input_shape);
   if (!tiles.are_enough(grad.size(0), min_tiles(weight))) return {};
   const auto taps = [&] {
@@ -205,8 +224,8 @@ Value winograd_input_grad(Value grad, Value weight, DimsRef input_shape, const C
 }
 
 Value winograd_weight_grad(Value grad, Value x, DimsRef weight_shape, const ConvSpec& spec,
-                           WinogradGuard& guard) {
-  if (!suits(x, weight_shape, spec)) return {};
+                           const Machine& machine, WinogradGuard& guard) {
+  if (!suits(x, grad.shape(), weight_shape, spec, machine)) return {};
   const Tiles tiles(grad.shape());
   const int64_t image_bytes = tiles.bytes(weight_shape[1], weight_shape[0]);
   if (!tiles.are_enough(x.size(0), kMinTilesIfTrained) || image_bytes > 4 * kPartBytes) return {};

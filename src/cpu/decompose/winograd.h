@@ -4,6 +4,7 @@
 // more, but lose several bits.
 #pragma once
 
+#include "cpu/target/machine.h"
 #include "ir/builder.h"
 
 namespace quickmatch::cpu {
@@ -25,10 +26,11 @@ class WinogradGuard {
 
 // Each gives no value unless it applies, and there are enough channels and positions to repay the
 // transforms. Images come back as [n, height, width, channels].
-Value winograd_conv(Value x, Value weight, const ConvSpec& spec, WinogradGuard& guard);
+Value winograd_conv(Value x, Value weight, const ConvSpec& spec, const Machine& machine,
+                    WinogradGuard& guard);
 Value winograd_input_grad(Value grad, Value weight, DimsRef input_shape, const ConvSpec& spec,
-                          WinogradGuard& guard);
+                          const Machine& machine, WinogradGuard& guard);
 Value winograd_weight_grad(Value grad, Value x, DimsRef weight_shape, const ConvSpec& spec,
-                           WinogradGuard& guard);
+                           const Machine& machine, WinogradGuard& guard);
 
 }  // namespace quickmatch::cpu

@@ -1,5 +1,6 @@
-// Every number that the scheduler's heuristics use. A target supplies one value of it, and the plan
-// snapshots in tests/cpp/cpu/plans/ show what a change does to each kind of processor.
+// The numbers that fit the scheduler's heuristics to a processor. A target supplies one value of
+// it, and the plan snapshots in tests/cpp/cpu/plans/ show what a change does to each kind of
+// processor.
 #pragma once
 
 #include <algorithm>

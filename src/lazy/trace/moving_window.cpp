@@ -48,9 +48,7 @@ MovingWindow::MovingWindow(const Window& window, int64_t array_elements, Value o
 
 Value MovingWindow::read(Value array) const {
   const Value runs = gather(reshape(array, {array.elements() / run_length_, run_length_}), {runs_});
-  Dims inverse(order_.size());
-  for (int64_t place = 0; place < std::ssize(order_); ++place) inverse[order_[place]] = place;
-  return permute(reshape(runs, ordered_shape_), inverse);
+  return permute(reshape(runs, ordered_shape_), inverse_permutation(order_));
 }
 
 Value MovingWindow::written(Value array, Value part) const {

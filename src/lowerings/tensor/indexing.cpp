@@ -44,13 +44,6 @@ struct Subscript {
     order = adjacent ? all_dims(x) : concat_dims(order, sliced);
   }
 
-  Dims inverse_order() const {
-    Dims inverse(order.size());
-    for (const auto [place, source] : llvm::enumerate(order))
-      inverse[source] = static_cast<int64_t>(place);
-    return inverse;
-  }
-
   Dims order;
   int64_t dim;
   std::vector<Value> indices;
@@ -102,7 +95,7 @@ const Registrar subscripts([] {
     const Subscript subscript(x, indices);
     const Value written = put_along(permute(x, subscript.order), subscript.dim, subscript.indices,
                                     values, accumulate ? Combiner::Add : Combiner::Replace);
-    return permute(written, subscript.inverse_order());
+    return permute(written, inverse_permutation(subscript.order));
   });
 
   lower("take", [](Call& call, Value x, Value index) {

@@ -45,7 +45,10 @@ std::array<Value, 2> median_along(Value input, int64_t dim, bool keep_dims) {
   const Math math(Domain::Numbers, {input});
   const Value x = math(input);
   dim = wrap_dim(dim, x.rank());
-  if (x.rank() == 0) return {input, constant(x.graph(), DType::I64, 0)};
+  if (at_least_1d(x).size(dim) == 1) {
+    const Dims shape = sum(x, reduced_dims(x, Dims{dim}), keep_dims).shape();
+    return {reshape(input, shape), full(x.graph(), {DType::I64, shape}, 0)};
+  }
   const int64_t before = (x.size(dim) - 1) / 2;
   constexpr int64_t kShortRow = 16;  // which is quicker to sort than to partition
   const SortOrder order = x.size(dim) <= kShortRow ? SortOrder::Stable : SortOrder::TopUnsorted;
