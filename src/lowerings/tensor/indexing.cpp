@@ -232,6 +232,41 @@ const Registrar slices([] {
         });
 });
 
+Value max_unpool(const Tensor& x, Value index, DimsRef sizes, int rank) {
+  decline_unless(std::ssize(sizes) == rank && (x.rank() == rank + 1 || x.rank() == rank + 2));
+  decline_unless(is_float(x.dtype()) && index.type() == Type{DType::I64, x.shape()});
+  decline_unless(std::ranges::min(sizes) > 0, "a tensor is empty");
+  decline_if_empty(x.shape());
+  const Dims leading(DimsRef(x.shape()).drop_back(rank));
+  const Dims flat = {x.rank() == rank + 1 ? 1 : x.size(0), leading.back(),
+                     x.elements() / product(leading)};
+  // The result is assembled in the layout that it will have.
+  const int64_t plane_dim = rank == 2 && suggests_channels_last(x) ? 1 : 2;
+  const auto laid_out = [&](Value each) { return move_dim(reshape(each, flat), 2, plane_dim); };
+  const Value places = bounds_checked(laid_out(index), product(sizes));
+  std::vector<Value> indices;
+  for (int64_t dim = 0; dim < 3; ++dim)
+    indices.push_back(dim == plane_dim ? places : iota(x.graph(), places.shape(), dim));
+  const Value zeros =
+      full(x.graph(), {x.dtype(), with_size(places.shape(), plane_dim, product(sizes))}, 0);
+  const Value planes = scatter(zeros, indices, laid_out(x), Combiner::Replace);
+  return reshape(move_dim(planes, plane_dim, 2), concat_dims(leading, sizes));
+}
+
+const Registrar unpooling([] {
+  lower("max_unpool2d", Strides::MemoryFormat,
+        [](Call& call, const Tensor& x, Value index, DimsRef sizes) {
+          decline_unless_out_is(call, x.dtype());
+          return max_unpool(x, index, sizes, 2);
+        });
+  lower("max_unpool3d", [](Call& call, const Tensor& x, Value index, DimsRef sizes, DimsRef stride,
+                           DimsRef padding) {
+    decline_unless(stride.size() == 3 && padding.size() == 3 && std::ranges::min(stride) > 0);
+    decline_unless_out_is(call, x.dtype());
+    return max_unpool(x, index, sizes, 3);
+  });
+});
+
 const Registrar embeddings([] {
   lower("embedding", [](Value table, Value index) {
     decline_unless(table.rank() == 2);
