@@ -149,6 +149,18 @@ void record_call(std::shared_ptr<const CallSpec> spec, std::span<const Location>
     run_ahead(pending, lock);
 }
 
+// Unlocks, so that the caller frees the old buffer without the mutex.
+void swap_contents(Storage& storage, BufferRef& buffer, EngineLock& lock) {
+  storage.buffer.swap(buffer);
+  storage.symbolic = {};
+  storage.error = nullptr;
+  own_pending_calls().hold(storage.bytes);
+  const bool is_mirrored = storage.mirror != nullptr;
+  if (is_mirrored) storage.mirror->is_behind = true;
+  lock.unlock();
+  if (is_mirrored) reconcile_mirror(storage);
+}
+
 }  // namespace
 
 void record(std::shared_ptr<const CallSpec> spec, std::span<const Location> locations,
@@ -274,14 +286,14 @@ bool is_blank(const Storage& storage) {
 void set_contents(Storage& storage, BufferRef buffer) {
   EngineLock lock(engine_mutex());
   while (storage.writer) run_unlocked(*storage.writer, lock, kValueNeeded);
-  storage.buffer.swap(buffer);  // the old buffer is freed after the unlock
-  storage.symbolic = {};
-  storage.error = nullptr;
-  own_pending_calls().hold(storage.bytes);
-  if (!storage.mirror) return;
-  storage.mirror->is_behind = true;
-  lock.unlock();
-  reconcile_mirror(storage);
+  swap_contents(storage, buffer, lock);
+}
+
+bool replace_contents(Storage& storage, const BufferRef& expected, BufferRef buffer) {
+  EngineLock lock(engine_mutex());
+  if (storage.writer || storage.buffer != expected) return false;
+  swap_contents(storage, buffer, lock);
+  return true;
 }
 
 }  // namespace quickmatch::lazy

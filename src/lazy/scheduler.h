@@ -60,5 +60,7 @@ bool is_blank(const Storage& storage);
 
 // Replaces all of the contents at once, even if an earlier pending call is going to fail.
 void set_contents(Storage& storage, BufferRef buffer);
+// The same, unless another thread has written since `storage` held `expected`. That returns false.
+bool replace_contents(Storage& storage, const BufferRef& expected, BufferRef buffer);
 
 }  // namespace quickmatch::lazy

@@ -76,6 +76,25 @@ def test_updates_from_many_threads_all_count():
     assert total.tolist() == [600] * 4
 
 
+@pytest.mark.parametrize("by_mask", [False, True])
+def test_calls_that_run_at_once_keep_other_threads_writes_to_other_rows(by_mask):
+    table, steps = torch.zeros(4, 20_000).to("xla"), 300
+    mask = (torch.arange(20_000) < steps).to("xla")
+
+    def work(row):
+        for end in range(1, steps + 1):
+            if by_mask:
+                table[row][mask] += 1
+            else:
+                table[row, :end].add_(1)
+        quickmatch.sync()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4), timeout=120))
+    expected = [steps] * steps if by_mask else list(range(steps, 0, -1))
+    assert table[:, :steps].tolist() == [expected] * 4
+
+
 def test_threads_run_backward_passes_at_once():
     def gradient(value):
         x = torch.full((3,), float(value), device="xla", requires_grad=True)

@@ -28,12 +28,6 @@ bool is_laid_out_as(const at::Tensor& tensor, const Geometry& geometry) {
   return tensor.scalar_type() == geometry.type && !tensor.is_conj() && !tensor.is_neg();
 }
 
-void set_memory(lazy::Storage& storage, HostMemory memory) {
-  lazy::set_contents(storage, with_backend([&](Backend& backend) {
-                       return backend.adopt(std::move(memory), {DType::U8, {storage.bytes}});
-                     }));
-}
-
 }  // namespace
 
 at::Tensor host_tensor(void* data, const Geometry& geometry) {
@@ -115,13 +109,12 @@ at::Tensor adopt(at::Tensor tensor) {
   const Geometry geometry = Geometry::dense_like(tensor);
   const int64_t bytes = span_bytes(geometry);
   at::Tensor result = blank_tensor(geometry, bytes);
-  if (bytes > 0)
-    set_memory(*locate(result, bytes).storage, take_memory(std::move(tensor), geometry));
+  if (bytes == 0) return result;
+  HostMemory memory = take_memory(std::move(tensor), geometry);
+  lazy::set_contents(*locate(result, bytes).storage, with_backend([&](Backend& backend) {
+    return backend.adopt(std::move(memory), {DType::U8, {bytes}});
+  }));
   return result;
-}
-
-void adopt_bytes(at::Tensor bytes, lazy::Storage& storage) {
-  set_memory(storage, take_memory(std::move(bytes), {at::kByte, {storage.bytes}, {1}}));
 }
 
 void upload(const at::Tensor& source, lazy::Storage& storage) {

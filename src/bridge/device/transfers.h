@@ -26,8 +26,6 @@ at::Tensor host_alias(const at::Tensor& tensor);
 HostMemory take_memory(at::Tensor tensor, const Geometry& geometry);
 // Moves a CPU tensor to the device, by way of `take_memory`.
 at::Tensor adopt(at::Tensor tensor);
-// The same for the new contents of `storage`, as a tensor of bytes.
-void adopt_bytes(at::Tensor bytes, lazy::Storage& storage);
 // Gives a blank storage a copy of a dense CPU tensor of its size.
 void upload(const at::Tensor& source, lazy::Storage& storage);
 

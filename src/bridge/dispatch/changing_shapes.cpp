@@ -9,8 +9,8 @@
 namespace quickmatch::bridge {
 namespace {
 
-constexpr int64_t kMaxBytes = int64_t{1}
-                              << 20;  // with more, compiled code can win back its planning
+// With more, compiled code can win back its planning.
+constexpr int64_t kMaxBytes = int64_t{1} << 20;
 constexpr int64_t kMaxFlushedBytes = 4 * kMaxBytes;
 
 uint64_t mix(uint64_t hash, int64_t word) {
@@ -18,8 +18,8 @@ uint64_t mix(uint64_t hash, int64_t word) {
 }
 
 // The sizes that one operand of an operator has had, while the rest of its shape stayed the same,
-// or the lengths that a list has had.
-// The calls of a step see the same sizes, so they all reach the same verdict in the same step.
+// or the lengths that a list has had. The calls of a step see the same sizes, so they all reach the
+// same verdict in the same step.
 class SizeHistory {
  public:
   // Returns whether most sizes are new. Sizes that stay or come back are worth compiling for.

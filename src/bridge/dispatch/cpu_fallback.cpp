@@ -58,17 +58,17 @@ void move_out_if_kept(const at::Tensor& tensor) {
 // Buffers are immutable, so a kernel that runs at once writes to copies of their storages.
 class WrittenCopies {
  public:
-  explicit WrittenCopies(const Arguments& arguments) {
+  explicit WrittenCopies(const Arguments& arguments) : arguments_(arguments) {
     for (const auto& [tensor, place] : arguments.tensors) {
       if (!arguments.op.parameters[place.argument].is_written) continue;
       lazy::flush();  // an earlier call that fails must prevent this write
       lazy::Storage* const storage = storage_of(*tensor);
       if (storage == nullptr || copies_.contains(storage)) continue;
-      at::Tensor copy = at::detail::empty_cpu({storage->bytes}, at::kByte);
-      if (const BufferRef old = lazy::contents(*storage)) {
-        download(*old, 0, storage->bytes, copy.mutable_data_ptr());
+      Copy copy{lazy::contents(*storage), at::detail::empty_cpu({storage->bytes}, at::kByte)};
+      if (copy.original) {
+        download(*copy.original, 0, storage->bytes, copy.bytes.mutable_data_ptr());
       } else {
-        std::memset(copy.mutable_data_ptr(), 0, storage->bytes);
+        std::memset(copy.bytes.mutable_data_ptr(), 0, storage->bytes);
       }
       copies_.try_emplace(storage, std::move(copy));
     }
@@ -77,21 +77,42 @@ class WrittenCopies {
   // The CPU tensor that the kernel gets for one of the call's.
   at::Tensor stand_in(const at::Tensor& tensor) const {
     const auto copy = copies_.empty() ? copies_.end() : copies_.find(storage_of(tensor));
-    if (copy != copies_.end()) return host_view(tensor, copy->second.storage());
+    if (copy != copies_.end()) return host_view(tensor, copy->second.bytes.storage());
     if (tensor.numel() > 0) return host_view(tensor);
     return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type());
   }
 
   void commit() && {
-    for (auto& [storage, copy] : copies_) adopt_bytes(std::move(copy), *storage);
+    for (auto& [storage, copy] : copies_) {
+      const at::Tensor written = adopt(std::move(copy.bytes));
+      if (!lazy::replace_contents(*storage, copy.original, lazy::contents(*storage_of(written))))
+        write_elements(*storage, written);
+    }
   }
 
  private:
+  struct Copy {
+    BufferRef original;
+    at::Tensor bytes;
+  };
+
+  // Another thread has written to the storage meanwhile, and its elements must be kept.
+  void write_elements(const lazy::Storage& storage, const at::Tensor& written) const {
+    for (const auto& [tensor, place] : arguments_.tensors) {
+      if (!arguments_.op.parameters[place.argument].is_written || storage_of(*tensor) != &storage)
+        continue;
+      const at::Tensor source = alias_of(written, Geometry::of(*tensor), locate(*tensor, 1).offset);
+      copy_lazy_bits(*tensor, source);
+      tensor->copy_(source);
+    }
+  }
+
   static lazy::Storage* storage_of(const at::Tensor& tensor) {
     return locate(tensor, span_bytes(Geometry::of(tensor))).storage;
   }
 
-  std::unordered_map<lazy::Storage*, at::Tensor> copies_;
+  const Arguments& arguments_;
+  std::unordered_map<lazy::Storage*, Copy> copies_;
 };
 
 void adopt_results(const Operator& op, Stack& returned) {
