@@ -1,4 +1,4 @@
-"""Sorting, top-k, medians, searches and sampling, which must agree with eager even where values tie."""
+"""Sorting, selecting, searching and sampling, which must agree with eager even where values tie."""
 
 import itertools
 import random

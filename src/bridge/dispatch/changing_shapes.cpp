@@ -3,6 +3,7 @@
 #include <bitset>
 
 #include "bridge/device/backend_selection.h"
+#include "lazy/flush_policy.h"
 #include "lazy/mode.h"
 #include "lazy/scheduler.h"
 
