@@ -232,11 +232,14 @@ const Registrar slices([] {
         });
 });
 
-Value max_unpool(const Tensor& x, Value index, DimsRef sizes, int rank) {
+Value max_unpool(Call& call, const Tensor& x, Value index, DimsRef sizes, int rank) {
   decline_unless(std::ssize(sizes) == rank && (x.rank() == rank + 1 || x.rank() == rank + 2));
   decline_unless(is_float(x.dtype()) && index.type() == Type{DType::I64, x.shape()});
   decline_unless(std::ranges::min(sizes) > 0, "a tensor is empty");
   decline_if_empty(x.shape());
+  decline_unless_out_is(call, x.dtype());
+  // A scatter follows its updates' layout, so the larger result would have to be transposed.
+  call.prefer_cpu_kernel_if(x.size(0) > 1 && x.strides[0] == 1);
   const Dims leading(DimsRef(x.shape()).drop_back(rank));
   const Dims flat = {x.rank() == rank + 1 ? 1 : x.size(0), leading.back(),
                      x.elements() / product(leading)};
@@ -256,14 +259,12 @@ Value max_unpool(const Tensor& x, Value index, DimsRef sizes, int rank) {
 const Registrar unpooling([] {
   lower("max_unpool2d", Strides::MemoryFormat,
         [](Call& call, const Tensor& x, Value index, DimsRef sizes) {
-          decline_unless_out_is(call, x.dtype());
-          return max_unpool(x, index, sizes, 2);
+          return max_unpool(call, x, index, sizes, 2);
         });
   lower("max_unpool3d", [](Call& call, const Tensor& x, Value index, DimsRef sizes, DimsRef stride,
                            DimsRef padding) {
     decline_unless(stride.size() == 3 && padding.size() == 3 && std::ranges::min(stride) > 0);
-    decline_unless_out_is(call, x.dtype());
-    return max_unpool(x, index, sizes, 3);
+    return max_unpool(call, x, index, sizes, 3);
   });
 });
 
